@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.25)
+project(Ferrule VERSION 0.0.1 DESCRIPTION "Operators for transformer inference and training"
+        LANGUAGES CXX)
+
+option(FERRULE_PYTHON "Build the Python extension" OFF)
+option(FERRULE_CASE_RUNNER "Build the program that replays test cases through the C ABI" OFF)
+option(FERRULE_WERROR "Treat warnings as errors" OFF)
+set(FERRULE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(FERRULE_CPU_TARGETS "AVX3_ZEN4;AVX3;AVX2;NEON_BF16" CACHE STRING
+    "Highway targets to compile, where the processor family has them, beside its baseline")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FERRULE_WERROR})
+set(FERRULE_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(FERRULE_SANITIZE)
+  add_compile_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${FERRULE_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+add_library(ferrule SHARED ${sources})
+add_library(Ferrule::ferrule ALIAS ferrule)
+target_include_directories(ferrule
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(ferrule PRIVATE hwy::hwy Threads::Threads)
+
+list(TRANSFORM FERRULE_CPU_TARGETS PREPEND HWY_ OUTPUT_VARIABLE targets)
+list(APPEND targets HWY_SSE2 HWY_NEON_WITHOUT_AES HWY_EMU128)
+list(JOIN targets "|" targets)
+target_compile_definitions(ferrule PRIVATE
+  FERRULE_VERSION="${PROJECT_VERSION}" "HWY_DISABLED_TARGETS=(~(${targets}))")
+# Without contraction, every multiply-add is one that the source asks for, on every path alike.
+target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fno-math-errno)
+# The pool's threads outlive a dlclose.
+target_link_options(ferrule PRIVATE
+  LINKER:-z,nodelete LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(ferrule PROPERTIES SOVERSION 0 INSTALL_RPATH $ORIGIN/ferrule)
+
+include(cmake/Install.cmake)
+if(FERRULE_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(FERRULE_CASE_RUNNER)
+  add_subdirectory(tests/native)
+endif()

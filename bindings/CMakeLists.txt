@@ -1,0 +1,17 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE
+                COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+target_link_libraries(_native PRIVATE ferrule Python::NumPy ${CMAKE_DL_LIBS})
+target_compile_options(_native PRIVATE ${FERRULE_WARNINGS})
+set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _native DESTINATION ferrule ${in_wheel})
+install(TARGETS ferrule LIBRARY DESTINATION ferrule/lib NAMELINK_SKIP ${in_wheel})
+ferrule_bundle_highway(ferrule/lib/ferrule ${in_wheel})

@@ -1,0 +1,139 @@
+#include "call.h"
+
+#include <algorithm>
+
+#include "dlpack_arrays.h"
+#include "element_types.h"
+#include "numpy_arrays.h"
+#include "torch_tensors.h"
+
+namespace ferrule::python {
+namespace {
+
+bool IsNumpyScalar(nb::handle object, const char* base) {
+  return nb::isinstance(object, nb::module_::import_("numpy").attr(base));
+}
+
+}  // namespace
+
+const Tensor& Call::Input(const char* argument, nb::handle object) {
+  const Name name = {op_, argument};
+  Tensor& tensor = tensors_[tensor_count_++];
+  if (numpy::Read(name, object, tensor) || torch::Read(name, object, tensor) ||
+      dlpack::Read(name, object, tensor)) {
+    return tensor;
+  }
+  RefuseObject(name, object, "a NumPy array, a PyTorch tensor or another DLPack array");
+}
+
+const Tensor& Call::Overwrite(const char* argument, const Tensor& tensor) {
+  if (tensor.read_only) {
+    Refuse(FERRULE_INVALID_ARGUMENT, {op_, argument}, "is read-only, expected a writable tensor");
+  }
+  if (tensor.kind == Kind::kTorch) written_[written_count_++] = tensor.object;
+  return tensor;
+}
+
+const Tensor& Call::Result(const Tensor& model, nb::handle out, nb::handle dtype) {
+  const Name dtype_name = {op_, "dtype"};
+  const bool is_torch = model.kind == Kind::kTorch;
+  if (out.is_none()) {
+    result_ = (is_torch ? torch::Allocate : numpy::Allocate)(dtype_name, model, dtype);
+    const Tensor& fresh = Input("out", result_);
+    if (model.kind == Kind::kForeign) {
+      foreign_result_ = &fresh;
+      foreign_model_ = model.object;
+    }
+    return fresh;
+  }
+  result_ = nb::borrow(out);
+  const Tensor& given = out.is(model.object) ? Overwrite("out", model) : Output("out", out);
+  const int32_t wanted = dtype.is_none()
+                             ? model.view.dtype
+                             : (is_torch ? torch::ParseType : numpy::ParseType)(dtype_name, dtype);
+  if (given.view.dtype != wanted) {
+    Refuse(FERRULE_INVALID_TYPE, {op_, "out"},
+           std::string("has type ") + FindElementType(given.view.dtype).name + ", expected " +
+               FindElementType(wanted).name);
+  }
+  return given;
+}
+
+int64_t Call::Integer(const char* argument, nb::handle object) const {
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (overflow != 0) {
+    Refuse(FERRULE_INVALID_ARGUMENT, {op_, argument}, "is " + Text(object) + ", expected 64 bits");
+  }
+  if (value == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    RefuseObject({op_, argument}, object, "an integer");
+  }
+  return value;
+}
+
+double Call::Real(const char* argument, nb::handle object) const {
+  const double value = PyFloat_AsDouble(object.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    RefuseObject({op_, argument}, object, "a number");
+  }
+  return value;
+}
+
+bool Call::Flag(const char* argument, nb::handle object) const {
+  if (!PyLong_Check(object.ptr()) && !IsNumpyScalar(object, "bool_")) {
+    RefuseObject({op_, argument}, object, "True or False");
+  }
+  return PyObject_IsTrue(object.ptr()) != 0;
+}
+
+const char* Call::String(const char* argument, nb::handle object) const {
+  if (!PyUnicode_Check(object.ptr())) RefuseObject({op_, argument}, object, "a string");
+  const char* text = PyUnicode_AsUTF8AndSize(object.ptr(), nullptr);
+  if (text == nullptr) throw nb::python_error();
+  return text;
+}
+
+const ferrule_tensor* Call::BitsOrTensor(const char* argument, nb::handle object, uint64_t& value) {
+  if (!PyLong_Check(object.ptr())) {
+    if (nb::hasattr(object, "__dlpack__") && !IsNumpyScalar(object, "generic")) {
+      return &Input(argument, object).view;
+    }
+    if (PyIndex_Check(object.ptr()) == 0) {
+      RefuseObject({op_, argument}, object, "an integer or an int64 tensor");
+    }
+  }
+  // Signed or unsigned: a negative number has the bits that it has in an int64 tensor.
+  if (!nb::try_cast(object, value)) value = Integer(argument, object);
+  return nullptr;
+}
+
+const ferrule_tensor* Call::OptionalScale(const char* argument, nb::handle object) {
+  if (!PyFloat_Check(object.ptr()) && !PyLong_Check(object.ptr())) {
+    return OptionalInput(argument, object);
+  }
+  return &Input(argument, nb::module_::import_("numpy").attr("float32")(object)).view;
+}
+
+ferrule_context Call::ThreadedContext() const {
+  ferrule_context context = {};
+  context.struct_size = sizeof context;
+  const auto is_torch = [](const Tensor& tensor) { return tensor.kind == Kind::kTorch; };
+  if (std::any_of(tensors_, tensors_ + tensor_count_, is_torch)) torch::LendThreads(context);
+  return context;
+}
+
+nb::object Call::Finish(ferrule_status status) {
+  Check(status);
+  if (written_count_ > 0) torch::BumpVersions({written_, written_count_});
+  if (foreign_result_ != nullptr) return dlpack::Adopt(*foreign_result_, foreign_model_);
+  return result_.is_valid() ? std::move(result_) : nb::none();
+}
+
+uint64_t DrawSeed(const Tensor& input) {
+  if (input.kind == Kind::kTorch) return torch::DrawSeed();
+  return nb::cast<uint64_t>(nb::module_::import_("secrets").attr("randbits")(64));
+}
+
+}  // namespace ferrule::python

@@ -1,0 +1,73 @@
+// One call of an operator: reads its Python arguments, makes its result and runs it.
+#pragma once
+
+#include <cstdint>
+
+#include "tensor.h"
+
+namespace ferrule::python {
+
+class Call {
+ public:
+  explicit Call(const char* op) : op_(op) {}
+
+  const Tensor& Input(const char* argument, nb::handle object);
+  const ferrule_tensor* OptionalInput(const char* argument, nb::handle object) {
+    return object.is_none() ? nullptr : &Input(argument, object).view;
+  }
+  const Tensor& Output(const char* argument, nb::handle object) {
+    return Overwrite(argument, Input(argument, object));
+  }
+  // Makes an argument that is already read an output too.
+  const Tensor& Overwrite(const char* argument, const Tensor& tensor);
+
+  // The result: `out` if given, and otherwise a new array like `model`, of type `dtype` if given.
+  const Tensor& Result(const Tensor& model, nb::handle out, nb::handle dtype = nb::none());
+
+  int64_t Integer(const char* argument, nb::handle object) const;
+  double Real(const char* argument, nb::handle object) const;
+  bool Flag(const char* argument, nb::handle object) const;
+  const char* String(const char* argument, nb::handle object) const;
+  // Reads 64 bits given as a number into `value`, or returns the tensor that holds them.
+  const ferrule_tensor* BitsOrTensor(const char* argument, nb::handle object, uint64_t& value);
+  // Takes a plain number as a tensor of one f32.
+  const ferrule_tensor* OptionalScale(const char* argument, nb::handle object);
+
+  // Runs the operator, whose work grows with `elements`. Returns the result, or None.
+  template <class Args>
+  nb::object Run(ferrule_status (*op)(const ferrule_context*, const Args*), Args args,
+                 int64_t elements) {
+    args.struct_size = sizeof args;
+    if (elements < kLongWork) {
+      static constexpr ferrule_context kInline = {sizeof kInline, FERRULE_BACKEND_CPU, 1, {}, {}};
+      return Finish(op(&kInline, &args));
+    }
+    const ferrule_context context = ThreadedContext();
+    PyThreadState* state = PyEval_SaveThread();
+    const ferrule_status status = op(&context, &args);
+    PyEval_RestoreThread(state);
+    return Finish(status);
+  }
+
+ private:
+  // Below this many elements, threads and releasing the GIL would cost more than they give.
+  static constexpr int64_t kLongWork = 8192;
+  static constexpr int kMostTensors = 8;
+
+  ferrule_context ThreadedContext() const;
+  nb::object Finish(ferrule_status status);
+
+  const char* op_;
+  Tensor tensors_[kMostTensors];
+  int tensor_count_ = 0;
+  nb::handle written_[kMostTensors];  // The caller's PyTorch tensors that are outputs.
+  size_t written_count_ = 0;
+  nb::object result_;
+  const Tensor* foreign_result_ = nullptr;
+  nb::handle foreign_model_;
+};
+
+// A new seed: from PyTorch's generator for its tensors, and otherwise from the system.
+uint64_t DrawSeed(const Tensor& input);
+
+}  // namespace ferrule::python

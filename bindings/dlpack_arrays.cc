@@ -1,0 +1,121 @@
+#include "dlpack_arrays.h"
+
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+
+#include "element_types.h"
+
+namespace ferrule::python::dlpack {
+namespace {
+
+using namespace nb::literals;
+
+std::string Attribute(nb::handle object, const char* attribute, const std::string& otherwise) {
+  return nb::hasattr(object, attribute) ? Text(object.attr(attribute)) : otherwise;
+}
+
+int32_t TypeOf(Name name, DLDataType given, nb::handle object) {
+  for (const ElementType& type : kElementTypes) {
+    if (given.code == type.dlpack_code && given.bits == type.bits && given.lanes == 1) {
+      return type.dtype;
+    }
+  }
+  RefuseElementType(name, Attribute(object, "dtype", "DLPack code " + std::to_string(given.code)));
+}
+
+nb::object Export(Name name, nb::handle method) {
+  try {
+    try {
+      return method("max_version"_a = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION));
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_TypeError)) throw;
+    }
+    return method();  // From before DLPack 1.0.
+  } catch (nb::python_error& error) {
+    error.restore();
+    RefuseExport(name);
+  }
+}
+
+// Before 1.0 DLPack could not mark an array read-only. Libraries of immutable arrays, such as JAX,
+// show it by exposing a read-only buffer.
+bool LooksImmutable(nb::handle object) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0) return false;
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_STRIDES | PyBUF_WRITABLE) != 0) {
+    PyErr_Clear();
+    return true;
+  }
+  PyBuffer_Release(&buffer);
+  return false;
+}
+
+}  // namespace
+
+void Describe(Name name, const DLTensor& source, Tensor& tensor) {
+  const DLDeviceType device = source.device.device_type;
+  // Pinned memory is ordinary host memory.
+  if (device != kDLCPU && device != kDLCUDAHost && device != kDLROCMHost) {
+    Refuse(FERRULE_UNSUPPORTED, name,
+           "is on device " + Attribute(tensor.object, "device", "type " + std::to_string(device)) +
+               ", but this build has only the CPU back end");
+  }
+  tensor.SetRank(name, source.ndim);
+  tensor.view.dtype = TypeOf(name, source.dtype, tensor.object);
+  tensor.view.data =
+      source.data == nullptr ? nullptr : static_cast<char*>(source.data) + source.byte_offset;
+  uint64_t dense = 1;
+  for (int axis = source.ndim - 1; axis >= 0; dense *= source.shape[axis--]) {
+    tensor.shape[axis] = source.shape[axis];
+    tensor.strides[axis] = source.strides ? source.strides[axis] : static_cast<int64_t>(dense);
+  }
+}
+
+bool Read(Name name, nb::handle object, Tensor& tensor) {
+  if (!nb::hasattr(object, "__dlpack__")) return false;
+  tensor.kind = Kind::kForeign;
+  tensor.object = object;
+  // A capsule that nobody has consumed releases the array when it goes.
+  tensor.keep_alive = Export(name, object.attr("__dlpack__"));
+  PyObject* capsule = tensor.keep_alive.ptr();
+  if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
+    Describe(name, *static_cast<DLTensor*>(PyCapsule_GetPointer(capsule, "dltensor")), tensor);
+    tensor.read_only = LooksImmutable(object);
+    return true;
+  }
+  const auto* managed =
+      static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+  if (managed == nullptr) RefuseExport(name);
+  if (managed->version.major != DLPACK_MAJOR_VERSION) {
+    Refuse(FERRULE_UNSUPPORTED, name,
+           "uses DLPack " + std::to_string(managed->version.major) + ", expected 1");
+  }
+  Describe(name, managed->dl_tensor, tensor);
+  // Writing to a copy would leave the caller's array as it was.
+  tensor.read_only =
+      (managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0;
+  return true;
+}
+
+nb::object Adopt(const Tensor& result, nb::handle model) {
+  const nb::object from_dlpack =
+      nb::module_::import_("ferrule._foreign").attr("find_from_dlpack")(model);
+  if (from_dlpack.is_none()) return nb::borrow(result.object);
+  const ElementType& type = FindElementType(result.view.dtype);
+  size_t shape[FERRULE_MAX_RANK];
+  std::copy_n(result.shape, result.view.rank, shape);
+  return from_dlpack(nb::ndarray<nb::array_api>(result.view.data, result.view.rank, shape,
+                                                result.object, nullptr,
+                                                {type.dlpack_code, type.bits, 1}, kDLCPU));
+}
+
+void RefuseExport(Name name) {
+  const nb::python_error error;
+  const std::string reason = Text(error.value());
+  Refuse(FERRULE_INVALID_TYPE, name,
+         "has no memory to share (" + reason.substr(0, reason.find('\n')) +
+             "), expected a dense tensor");
+}
+
+}  // namespace ferrule::python::dlpack

@@ -1,0 +1,22 @@
+// Arrays of any library that speaks DLPack.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include "tensor.h"
+
+namespace ferrule::python::dlpack {
+
+// Fills in the view. tensor.object is already set.
+void Describe(Name name, const DLTensor& source, Tensor& tensor);
+
+// Reads through __dlpack__. False if the object has none.
+bool Read(Name name, nb::handle object, Tensor& tensor);
+
+// Hands a finished NumPy result to the library that `model` came from.
+nb::object Adopt(const Tensor& result, nb::handle model);
+
+// Turns the pending error of a library that would not export its array into a refusal.
+[[noreturn]] void RefuseExport(Name name);
+
+}  // namespace ferrule::python::dlpack

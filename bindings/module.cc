@@ -1,0 +1,130 @@
+// ferrule._native. python/ferrule/_operators.py gives these their defaults, types and docstrings.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "call.h"
+#include "numpy_arrays.h"
+
+namespace ferrule::python {
+namespace {
+
+using nb::handle;
+
+nb::object Softmax(handle x, handle dim, handle dtype, handle out) {
+  Call call("softmax");
+  const Tensor& input = call.Input("x", x);
+  return call.Run(ferrule_softmax,
+                  {.x = &input.view,
+                   .out = &call.Result(input, out, dtype).view,
+                   .dim = call.Integer("dim", dim)},
+                  input.Elements());
+}
+
+nb::object CausalSoftmax(handle x, handle out) {
+  Call call("causal_softmax");
+  const Tensor& input = call.Input("x", x);
+  return call.Run(ferrule_causal_softmax, {.x = &input.view, .out = &call.Result(input, out).view},
+                  input.Elements());
+}
+
+nb::object SoftmaxDropout(handle x, handle dropout_prob, handle is_training, handle mask,
+                          handle bias, handle inplace, handle seed, handle offset) {
+  Call call("softmax_dropout");
+  const Tensor& input = call.Input("input", x);
+  ferrule_softmax_dropout_args args = {.input = &input.view,
+                                       .mask = call.OptionalInput("mask", mask),
+                                       .bias = call.OptionalInput("bias", bias),
+                                       .dropout_prob = call.Real("dropout_prob", dropout_prob),
+                                       .is_inference = !call.Flag("is_training", is_training)};
+  const bool drops = args.is_inference == 0 && args.dropout_prob > 0;
+  const bool overwrites = call.Flag("inplace", inplace) && !input.read_only &&
+                          !input.requires_grad && !input.IsExpanded();
+  args.out = &call.Result(input, overwrites && !drops ? x : handle(Py_None)).view;
+  if (overwrites && drops) args.probabilities = &call.Overwrite("input", input).view;
+  args.offset_tensor = call.BitsOrTensor("offset", offset, args.offset);
+  if (!seed.is_none()) {
+    args.seed_tensor = call.BitsOrTensor("seed", seed, args.seed);
+  } else if (drops && args.dropout_prob < 1 && input.Elements() > 0) {
+    args.seed = DrawSeed(input);
+  }
+  return call.Run(ferrule_softmax_dropout, args, input.Elements());
+}
+
+nb::object RotaryEmbedding(handle positions, handle query, handle key, handle head_size,
+                           handle cos_sin_cache, handle is_neox, handle rope_dim_offset,
+                           handle inverse) {
+  Call call("rotary_embedding");
+  const Tensor& queries = call.Output("query", query);
+  const Tensor* keys = key.is_none() ? nullptr : &call.Output("key", key);
+  return call.Run(ferrule_rotary_embedding,
+                  {.positions = &call.Input("positions", positions).view,
+                   .query = &queries.view,
+                   .key = keys != nullptr ? &keys->view : nullptr,
+                   .head_size = call.Integer("head_size", head_size),
+                   .cos_sin_cache = &call.Input("cos_sin_cache", cos_sin_cache).view,
+                   .is_neox = call.Flag("is_neox", is_neox),
+                   .inverse = call.Flag("inverse", inverse),
+                   .rope_dim_offset = call.Integer("rope_dim_offset", rope_dim_offset)},
+                  queries.Elements() + (keys != nullptr ? keys->Elements() : 0));
+}
+
+nb::object ReshapeAndCacheFlash(handle key, handle value, handle key_cache, handle value_cache,
+                                handle slot_mapping, handle kv_cache_dtype, handle k_scale,
+                                handle v_scale) {
+  Call call("reshape_and_cache_flash");
+  const Tensor& keys = call.Input("key", key);
+  const Tensor& values = call.Input("value", value);
+  const char* cache_type = call.String("kv_cache_dtype", kv_cache_dtype);
+  const bool scaled = std::string_view(cache_type) != "auto";
+  return call.Run(ferrule_reshape_and_cache_flash,
+                  {.key = &keys.view,
+                   .value = &values.view,
+                   .key_cache = &call.Output("key_cache", key_cache).view,
+                   .value_cache = &call.Output("value_cache", value_cache).view,
+                   .slot_mapping = &call.Input("slot_mapping", slot_mapping).view,
+                   .kv_cache_dtype = cache_type,
+                   .k_scale = scaled ? call.OptionalScale("k_scale", k_scale) : nullptr,
+                   .v_scale = scaled ? call.OptionalScale("v_scale", v_scale) : nullptr},
+                  keys.Elements() + values.Elements());
+}
+
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void BenchmarkCopy(const Bytes& to, const Bytes& from, bool streaming) {
+  Check(ferrule_benchmark_copy(nullptr, to.data(), from.data(), std::min(to.size(), from.size()),
+                               streaming));
+}
+
+// Operators take any object, None included, so that every refusal is in Ferrule's own words.
+template <class... Handles>
+void DefineOperator(nb::module_& module, const char* name, nb::object (*op)(Handles...)) {
+  module.def(name, op, (void(sizeof(Handles)), nb::arg().none())...);
+}
+
+nb::list CpuTargets() {
+  nb::list names;
+  for (int32_t i = 0; const char* name = ferrule_available_cpu_target(i); ++i) names.append(name);
+  return names;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): nanobind's macro.
+NB_MODULE(_native, module) {
+  numpy::Import();
+  DefineOperator(module, "softmax", Softmax);
+  DefineOperator(module, "causal_softmax", CausalSoftmax);
+  DefineOperator(module, "softmax_dropout", SoftmaxDropout);
+  DefineOperator(module, "rotary_embedding", RotaryEmbedding);
+  DefineOperator(module, "reshape_and_cache_flash", ReshapeAndCacheFlash);
+
+  module.def("version", ferrule_version);
+  module.def("num_threads", ferrule_num_threads);
+  module.def("set_num_threads", [](int32_t count) { Check(ferrule_set_num_threads(count)); });
+  module.def("cpu_targets", CpuTargets);
+  module.def("cpu_target", ferrule_cpu_target);
+  module.def("set_cpu_target", [](const char* name) { Check(ferrule_set_cpu_target(name)); });
+  module.def("benchmark_copy", BenchmarkCopy);
+}
+
+}  // namespace ferrule::python

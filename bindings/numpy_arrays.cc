@@ -1,0 +1,100 @@
+#include "numpy_arrays.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include <string_view>
+
+#include "element_types.h"
+
+namespace ferrule::python::numpy {
+namespace {
+
+static_assert(sizeof(npy_intp) == sizeof(int64_t), "Ferrule needs a 64-bit platform");
+
+PyArray_Descr* AsDescr(nb::handle object) { return reinterpret_cast<PyArray_Descr*>(object.ptr()); }
+
+bool Matches(const ElementType& type, PyArray_Descr* descr) {
+  if (!PyTypeNum_ISUSERDEF(descr->type_num)) {
+    return descr->kind == type.numpy_kind && PyDataType_ELSIZE(descr) * 8 == type.bits;
+  }
+  constexpr std::string_view kPrefix = "ml_dtypes.";
+  const std::string_view name = descr->typeobj->tp_name;
+  return name.starts_with(kPrefix) && name.substr(kPrefix.size()) == type.name;
+}
+
+int32_t TypeOf(Name name, PyArray_Descr* descr) {
+  const nb::handle object = reinterpret_cast<PyObject*>(descr);
+  if (!PyArray_ISNBO(descr->byteorder)) {
+    Refuse(FERRULE_INVALID_TYPE, name, "has type " + Text(object) + ", expected native byte order");
+  }
+  for (const ElementType& type : kElementTypes) {
+    if (Matches(type, descr)) return type.dtype;
+  }
+  RefuseElementType(name, Text(object));
+}
+
+nb::object ParseDescr(Name name, nb::handle dtype) {
+  PyArray_Descr* descr = nullptr;
+  if (PyArray_DescrConverter(dtype.ptr(), &descr) == 0) {
+    PyErr_Clear();
+    Refuse(FERRULE_INVALID_TYPE, name, "is " + Text(dtype) + ", expected a NumPy type");
+  }
+  return nb::steal(reinterpret_cast<PyObject*>(descr));
+}
+
+nb::object DescrOf(const Tensor& model) {
+  if (model.kind == Kind::kNumpy) {
+    auto* array = reinterpret_cast<PyArrayObject*>(model.object.ptr());
+    return nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
+  }
+  nb::module_::import_("ml_dtypes");  // Teaches NumPy the names of its types.
+  return ParseDescr({}, nb::str(FindElementType(model.view.dtype).name));
+}
+
+}  // namespace
+
+void Import() {
+  if (_import_array() < 0) throw nb::python_error();
+}
+
+bool Read(Name name, nb::handle object, Tensor& tensor) {
+  const bool is_scalar = !PyArray_Check(object.ptr());
+  if (is_scalar) {
+    if (!PyArray_IsScalar(object.ptr(), Generic)) return false;
+    object = tensor.keep_alive = Own(PyArray_FromScalar(object.ptr(), nullptr));
+  } else if (!PyArray_CheckExact(object.ptr()) && nb::hasattr(object, "_mask")) {
+    RefuseObject(name, object, "an array without a mask: use its filled()");
+  }
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  tensor.kind = Kind::kNumpy;
+  tensor.object = object;
+  tensor.read_only = is_scalar || !PyArray_ISWRITEABLE(array);
+  tensor.SetRank(name, PyArray_NDIM(array));
+  tensor.view.data = PyArray_DATA(array);
+  tensor.view.dtype = TypeOf(name, PyArray_DESCR(array));
+  const int64_t size = PyArray_ITEMSIZE(array);
+  const int shift = __builtin_ctzll(size);
+  for (int axis = 0; axis < tensor.view.rank; ++axis) {
+    const int64_t bytes = PyArray_STRIDE(array, axis);
+    tensor.shape[axis] = PyArray_DIM(array, axis);
+    tensor.strides[axis] = bytes >> shift;
+    if ((bytes & (size - 1)) != 0 && tensor.shape[axis] > 1) {
+      Refuse(FERRULE_INVALID_ARGUMENT, name,
+             "has a stride of " + std::to_string(bytes) +
+                 " bytes, expected a multiple of its element size " + std::to_string(size));
+    }
+  }
+  return true;
+}
+
+nb::object Allocate(Name dtype_name, const Tensor& model, nb::handle dtype) {
+  nb::object descr = dtype.is_none() ? DescrOf(model) : ParseDescr(dtype_name, dtype);
+  return Own(PyArray_Empty(model.view.rank, model.shape, AsDescr(descr.release()), 0));
+}
+
+int32_t ParseType(Name name, nb::handle dtype) {
+  return TypeOf(name, AsDescr(ParseDescr(name, dtype)));
+}
+
+}  // namespace ferrule::python::numpy

@@ -1,0 +1,171 @@
+/* Ferrule's C ABI. docs/operators.md gives each operator's formula, shapes and limits.
+ *
+ * An operator is one function of a context and an argument struct. Both structs begin with their
+ * size and grow by appending fields whose zero is the default, so fill them like this:
+ *
+ *   ferrule_softmax_args args = {.struct_size = sizeof args, .x = &x, .dim = -1, .out = &out};
+ *   if (ferrule_softmax(NULL, &args) != FERRULE_OK) puts(ferrule_last_error());
+ *
+ * Calls are thread-safe and keep no pointer. A call that fails has written nothing. */
+#ifndef FERRULE_FERRULE_H_
+#define FERRULE_FERRULE_H_
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define FERRULE_API __attribute__((visibility("default")))
+#define FERRULE_MAX_RANK 8
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum ferrule_status {
+  FERRULE_OK = 0,
+  FERRULE_INVALID_ARGUMENT = 1, /* A shape, layout, overlap or value breaks the contract. */
+  FERRULE_INVALID_TYPE = 2,     /* An element type breaks the contract. */
+  FERRULE_INVALID_INDEX = 3,    /* An axis, position or slot is out of range. */
+  FERRULE_UNSUPPORTED = 4,      /* A valid call that this build or back end cannot do. */
+  FERRULE_OUT_OF_MEMORY = 5,
+  FERRULE_INTERNAL_ERROR = 6
+} ferrule_status;
+
+typedef enum ferrule_dtype {
+  FERRULE_F32 = 1,
+  FERRULE_F16 = 2,
+  FERRULE_BF16 = 3,
+  FERRULE_F64 = 4,
+  FERRULE_I32 = 5,
+  FERRULE_I64 = 6,
+  FERRULE_U8 = 7,
+  FERRULE_FP8_E4M3 = 8, /* The "fn" variant: no infinities, largest value 448. */
+  FERRULE_FP8_E5M2 = 9,
+  FERRULE_BOOL = 10
+} ferrule_dtype;
+
+typedef enum ferrule_backend { FERRULE_BACKEND_CPU = 0 } ferrule_backend;
+
+/* A view of memory that the caller owns. */
+typedef struct ferrule_tensor {
+  void* data;    /* The element at index zero, aligned to its own size. */
+  int32_t dtype; /* A ferrule_dtype. */
+  int32_t rank;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements, of either sign. NULL means dense and row-major. */
+} ferrule_tensor;
+
+typedef void (*ferrule_task)(void* task_data, int32_t index);
+
+/* Where a call runs. A NULL context means the CPU, on Ferrule's own threads. */
+typedef struct ferrule_context {
+  size_t struct_size;
+  int32_t backend; /* A ferrule_backend. Every tensor of the call lives there. */
+  int32_t threads; /* The most CPU threads to use. 0 means ferrule_num_threads(). */
+  /* Lends the caller's threads: calls task(task_data, i) once for each i in [0, count), in any
+   * order and on any threads, and returns when all have. NULL means Ferrule's own threads. */
+  void (*parallel_for)(void* user_data, int32_t count, ferrule_task task, void* task_data);
+  void* user_data;
+} ferrule_context;
+
+/* ---- Operators ---- */
+
+typedef struct ferrule_softmax_args {
+  size_t struct_size;
+  const ferrule_tensor* x;
+  const ferrule_tensor* out; /* x's shape, any floating type. May be x. */
+  int64_t dim;               /* Negative counts from the end: the last axis is -1. */
+} ferrule_softmax_args;
+
+FERRULE_API ferrule_status ferrule_softmax(const ferrule_context* context,
+                                           const ferrule_softmax_args* args);
+
+typedef struct ferrule_causal_softmax_args {
+  size_t struct_size;
+  const ferrule_tensor* x;   /* [..., queries, keys] */
+  const ferrule_tensor* out; /* x's shape and type. May be x. */
+} ferrule_causal_softmax_args;
+
+FERRULE_API ferrule_status ferrule_causal_softmax(const ferrule_context* context,
+                                                  const ferrule_causal_softmax_args* args);
+
+typedef struct ferrule_softmax_dropout_args {
+  size_t struct_size;
+  const ferrule_tensor* input;
+  const ferrule_tensor* mask; /* Optional. Added first; broadcasts to input's shape. */
+  const ferrule_tensor* bias; /* Optional. Added second; broadcasts likewise. */
+  const ferrule_tensor* out;  /* input's shape and type. May be input. */
+  /* Optional. Receives the softmax before dropout. May be input, unless out is. */
+  const ferrule_tensor* probabilities;
+  double dropout_prob;
+  int32_t is_inference; /* Nonzero turns dropout off. */
+  /* The same seed and offset give the same mask: change one of them for every call. */
+  uint64_t seed;
+  uint64_t offset;
+  const ferrule_tensor* seed_tensor;   /* Optional. One int64, read in place of seed. */
+  const ferrule_tensor* offset_tensor; /* Optional. One int64, read in place of offset. */
+} ferrule_softmax_dropout_args;
+
+FERRULE_API ferrule_status ferrule_softmax_dropout(const ferrule_context* context,
+                                                   const ferrule_softmax_dropout_args* args);
+
+typedef struct ferrule_rotary_embedding_args {
+  size_t struct_size;
+  const ferrule_tensor* positions; /* [tokens] or [batch, sequence] */
+  const ferrule_tensor* query;     /* [..., heads * head_size] or [..., heads, head_size] */
+  const ferrule_tensor* key;       /* Optional. Like query, with its own head count. */
+  int64_t head_size;
+  const ferrule_tensor* cos_sin_cache; /* [positions, width]: the cosines, then the sines. */
+  int32_t is_neox;                     /* Nonzero pairs i with i + width/2; zero, 2i with 2i+1. */
+  int32_t inverse;                     /* Nonzero negates the sines. */
+  int64_t rope_dim_offset;             /* Where in each head the rotated part starts. */
+} ferrule_rotary_embedding_args;
+
+FERRULE_API ferrule_status ferrule_rotary_embedding(const ferrule_context* context,
+                                                    const ferrule_rotary_embedding_args* args);
+
+typedef struct ferrule_reshape_and_cache_flash_args {
+  size_t struct_size;
+  const ferrule_tensor* key;          /* [at least tokens, heads, dim] */
+  const ferrule_tensor* value;        /* Like key, with its own dim. */
+  const ferrule_tensor* key_cache;    /* [blocks, block_size, heads, dim], any strides. */
+  const ferrule_tensor* value_cache;  /* Like key_cache, with value's dim. */
+  const ferrule_tensor* slot_mapping; /* [tokens]. Negative slots are skipped. */
+  const char* kv_cache_dtype;         /* "auto" (or NULL), "fp8", "fp8_e4m3" or "fp8_e5m2". */
+  const ferrule_tensor* k_scale;      /* Optional. f32, one value or one a head. */
+  const ferrule_tensor* v_scale;
+} ferrule_reshape_and_cache_flash_args;
+
+FERRULE_API ferrule_status ferrule_reshape_and_cache_flash(
+    const ferrule_context* context, const ferrule_reshape_and_cache_flash_args* args);
+
+/* ---- The library ---- */
+
+/* The message of this thread's last failed call, valid until its next failure. */
+FERRULE_API const char* ferrule_last_error(void);
+
+FERRULE_API const char* ferrule_version(void);
+
+/* The size of Ferrule's own thread pool. The default, which a count of 0 restores, is
+ * $FERRULE_NUM_THREADS or else the number of CPUs that the process may run on. */
+FERRULE_API int32_t ferrule_num_threads(void);
+FERRULE_API ferrule_status ferrule_set_num_threads(int32_t count);
+
+/* The SIMD targets that this build can run on this CPU, best first; NULL past the last. */
+FERRULE_API const char* ferrule_available_cpu_target(int32_t index);
+/* The target in use, by default the best. Change it only while no operator runs. */
+FERRULE_API const char* ferrule_cpu_target(void);
+FERRULE_API ferrule_status ferrule_set_cpu_target(const char* name);
+
+/* The yardstick for benchmarks: moves bytes of host memory on the operators' threads. `to` may be
+ * `from`, which rewrites it in place. Nonzero `streaming` keeps the stores out of the cache. */
+FERRULE_API ferrule_status ferrule_benchmark_copy(const ferrule_context* context, void* to,
+                                                  const void* from, size_t bytes,
+                                                  int32_t streaming);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif /* FERRULE_FERRULE_H_ */

@@ -1,0 +1,207 @@
+// Ferrule's C++ API: the C ABI with typed tensors, default arguments and exceptions.
+// docs/operators.md gives each operator's formula, shapes and limits.
+#ifndef FERRULE_FERRULE_HPP_
+#define FERRULE_FERRULE_HPP_
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <ranges>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "ferrule/ferrule.h"
+
+namespace ferrule {
+
+class Error : public std::runtime_error {
+ public:
+  Error(ferrule_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+  ferrule_status status() const { return status_; }
+
+ private:
+  ferrule_status status_;
+};
+
+// The element type that a C++ type stands for. Specialise it for your own 16-bit types.
+template <class T>
+struct DTypeOf;
+template <>
+struct DTypeOf<float> : std::integral_constant<ferrule_dtype, FERRULE_F32> {};
+template <>
+struct DTypeOf<double> : std::integral_constant<ferrule_dtype, FERRULE_F64> {};
+template <>
+struct DTypeOf<int32_t> : std::integral_constant<ferrule_dtype, FERRULE_I32> {};
+template <>
+struct DTypeOf<int64_t> : std::integral_constant<ferrule_dtype, FERRULE_I64> {};
+template <>
+struct DTypeOf<uint8_t> : std::integral_constant<ferrule_dtype, FERRULE_U8> {};
+
+// A shape or strides, copied from a braced list or any range of integers.
+class Dims {
+ public:
+  Dims() = default;
+  Dims(std::initializer_list<int64_t> values) { Assign(values); }
+  template <std::ranges::sized_range Range>
+  Dims(const Range& values) {
+    Assign(values);
+  }
+
+  int32_t size() const { return size_; }
+  const int64_t* data() const { return values_.data(); }
+
+ private:
+  void Assign(const auto& values) {
+    if (std::ranges::size(values) > FERRULE_MAX_RANK) {
+      throw Error(FERRULE_INVALID_ARGUMENT,
+                  "Tensor: rank is " + std::to_string(std::ranges::size(values)) +
+                      ", expected at most " + std::to_string(FERRULE_MAX_RANK));
+    }
+    size_ = static_cast<int32_t>(std::ranges::size(values));
+    std::ranges::copy(values, values_.begin());
+  }
+
+  std::array<int64_t, FERRULE_MAX_RANK> values_{};
+  int32_t size_ = 0;
+};
+
+// A view of memory that the caller owns. Strides are in elements; none means dense and row-major.
+// A view of const data is an input only.
+class Tensor {
+ public:
+  template <class T>
+  Tensor(T* data, const Dims& shape, const Dims& strides = {})
+      : Tensor(data, DTypeOf<std::remove_const_t<T>>::value, shape, strides) {}
+
+  template <class T>
+  Tensor(T* data, ferrule_dtype dtype, const Dims& shape, const Dims& strides = {})
+      : data_(data),
+        dtype_(dtype),
+        writable_(!std::is_const_v<T>),
+        shape_(shape),
+        strides_(strides) {
+    if (strides.size() != 0 && strides.size() != shape.size()) {
+      throw Error(FERRULE_INVALID_ARGUMENT, "Tensor: got " + std::to_string(strides.size()) +
+                                                " strides, expected " +
+                                                std::to_string(shape.size()));
+    }
+  }
+
+  bool writable() const { return writable_; }
+
+  // Valid while this object lives.
+  ferrule_tensor c_view() const {
+    return {const_cast<void*>(data_), dtype_, shape_.size(), shape_.data(),
+            strides_.size() == 0 ? nullptr : strides_.data()};
+  }
+
+ private:
+  const void* data_;
+  ferrule_dtype dtype_;
+  bool writable_;
+  Dims shape_;
+  Dims strides_;
+};
+
+namespace detail {
+
+// A temporary that lends a tensor, or its absence, to the C call in the same expression.
+class Lend {
+ public:
+  explicit Lend(const Tensor& tensor) : view_(tensor.c_view()) {}
+  explicit Lend(const std::optional<Tensor>& tensor) {
+    if (tensor) view_ = tensor->c_view();
+  }
+  operator const ferrule_tensor*() const { return view_ ? &*view_ : nullptr; }
+
+ private:
+  std::optional<ferrule_tensor> view_;
+};
+
+inline Lend Output(const char* name, const Tensor& tensor) {
+  if (!tensor.writable()) {
+    throw Error(FERRULE_INVALID_ARGUMENT,
+                std::string(name) + " points to const data, expected a writable tensor");
+  }
+  return Lend(tensor);
+}
+
+inline Lend Output(const char* name, const std::optional<Tensor>& tensor) {
+  return tensor ? Output(name, *tensor) : Lend(tensor);
+}
+
+template <class Args>
+void Call(ferrule_status (*op)(const ferrule_context*, const Args*), const ferrule_context* context,
+          Args args) {
+  args.struct_size = sizeof args;
+  const ferrule_status status = op(context, &args);
+  if (status != FERRULE_OK) throw Error(status, ferrule_last_error());
+}
+
+}  // namespace detail
+
+inline void softmax(const Tensor& x, const Tensor& out, int64_t dim = -1,
+                    const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_softmax, context,
+               {0, detail::Lend(x), detail::Output("softmax: out", out), dim});
+}
+
+inline void causal_softmax(const Tensor& x, const Tensor& out,
+                           const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_causal_softmax, context,
+               {0, detail::Lend(x), detail::Output("causal_softmax: out", out)});
+}
+
+struct SoftmaxDropoutOptions {
+  bool is_training = true;
+  std::optional<Tensor> mask = {};
+  std::optional<Tensor> bias = {};
+  std::optional<Tensor> probabilities = {};  // Receives the softmax before dropout.
+  uint64_t offset = 0;
+  std::optional<Tensor> seed_tensor = {};  // One int64, read in place of the seed.
+  std::optional<Tensor> offset_tensor = {};
+};
+
+// The same seed and offset give the same mask: change one of them for every call.
+inline void softmax_dropout(const Tensor& input, const Tensor& out, double dropout_prob,
+                            uint64_t seed, const SoftmaxDropoutOptions& options = {},
+                            const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_softmax_dropout, context,
+               {0, detail::Lend(input), detail::Lend(options.mask), detail::Lend(options.bias),
+                detail::Output("softmax_dropout: out", out),
+                detail::Output("softmax_dropout: probabilities", options.probabilities),
+                dropout_prob, !options.is_training, seed, options.offset,
+                detail::Lend(options.seed_tensor), detail::Lend(options.offset_tensor)});
+}
+
+inline void rotary_embedding(const Tensor& positions, const Tensor& query,
+                             const std::optional<Tensor>& key, int64_t head_size,
+                             const Tensor& cos_sin_cache, bool is_neox, int64_t rope_dim_offset = 0,
+                             bool inverse = false, const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_rotary_embedding, context,
+               {0, detail::Lend(positions), detail::Output("rotary_embedding: query", query),
+                detail::Output("rotary_embedding: key", key), head_size,
+                detail::Lend(cos_sin_cache), is_neox, inverse, rope_dim_offset});
+}
+
+inline void reshape_and_cache_flash(const Tensor& key, const Tensor& value, const Tensor& key_cache,
+                                    const Tensor& value_cache, const Tensor& slot_mapping,
+                                    const std::string& kv_cache_dtype = "auto",
+                                    const std::optional<Tensor>& k_scale = {},
+                                    const std::optional<Tensor>& v_scale = {},
+                                    const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_reshape_and_cache_flash, context,
+               {0, detail::Lend(key), detail::Lend(value),
+                detail::Output("reshape_and_cache_flash: key_cache", key_cache),
+                detail::Output("reshape_and_cache_flash: value_cache", value_cache),
+                detail::Lend(slot_mapping), kv_cache_dtype.c_str(), detail::Lend(k_scale),
+                detail::Lend(v_scale)});
+}
+
+}  // namespace ferrule
+
+#endif  // FERRULE_FERRULE_HPP_

@@ -1,0 +1,5 @@
+import sys
+
+from ferrule._cli import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule._specs.accuracy import MismatchError
+from ferrule._specs.arena import Array
+from ferrule._specs.spec import Arguments, Spec
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to do a case. Of several with one name, the fastest counts."""
+
+    name: str
+    run: Callable[[], object]
+    # Runs it once and returns the result, if that is not left in the arguments.
+    result: Callable[[], Array | None] | None = None
+
+
+def check_peer(peer: Contender, spec: Spec, arguments: Arguments) -> None:
+    """Raise MismatchError unless the peer does the same job. It need not be as accurate."""
+    with np.errstate(all="ignore"):
+        outputs = spec.formula(**arguments)
+    result = (peer.result or peer.run)()
+    for output in outputs:
+        actual = np.asarray(result) if output.target is None else output.target
+        got, wanted = actual.astype(np.float64), output.values.astype(np.float64)
+        compared = ~np.isnan(wanted)
+        if arguments.get("dropout_prob"):  # Its mask is its own.
+            compared &= (got != 0) & (wanted != 0)
+        error, size = (np.linalg.norm(part[compared]) for part in (got - wanted, wanted))
+        if not error < 0.05 * size:
+            raise MismatchError(f"{peer.name} gives another result for {spec.name}")

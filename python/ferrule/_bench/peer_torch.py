@@ -1,0 +1,130 @@
+"""PyTorch in eager mode, written as fast as its public operators allow."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import ferrule
+from ferrule._bench.contender import Contender
+from ferrule._specs.arena import Array
+from ferrule._specs.spec import Arguments
+
+VERSION = torch.__version__
+torch.set_num_threads(ferrule.num_threads())
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """Share an array's memory, also for the types that NumPy cannot export."""
+    same_size = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return same_size.view(getattr(torch, array.dtype.name))
+
+
+def as_tensors(arguments: Arguments) -> Arguments:
+    return {k: as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
+
+
+def returning(name: str, run: Callable[[], torch.Tensor]) -> Contender:
+    return Contender(name, run, lambda: run().double().numpy())
+
+
+def plain_softmax_dropout(
+    input: torch.Tensor,
+    dropout_prob: float,
+    mask: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    seed: int | None = None,
+) -> torch.Tensor:
+    if mask is not None:
+        input = input + mask
+    if bias is not None:
+        input = input + bias if mask is None else input.add_(bias)
+    return torch.nn.functional.dropout(input.softmax(-1), dropout_prob)
+
+
+def split_pairs(heads: torch.Tensor, is_neox: bool) -> tuple[torch.Tensor, ...]:
+    return heads.chunk(2, -1) if is_neox else (heads[..., ::2], heads[..., 1::2])
+
+
+def plain_rotary_embedding(
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    head_size: int,
+    cos_sin_cache: torch.Tensor,
+    is_neox: bool,
+) -> None:
+    cos, sin = torch.embedding(cos_sin_cache, positions).unsqueeze(-2).chunk(2, -1)
+    for heads in (query, key):
+        turning = heads[..., : cos_sin_cache.shape[1]]
+        a, b = split_pairs(turning, is_neox)
+        new_a = (a * cos).addcmul_(b, sin, value=-1)
+        b.mul_(cos).addcmul_(a, sin)
+        a.copy_(new_a)
+
+
+def hidden_keys(x: Array) -> torch.Tensor:
+    queries, keys = x.shape[-2:]
+    return torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
+
+
+def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
+    yield Contender("torch", partial(torch.softmax, as_tensor(x), dim, out=as_tensor(out)))
+
+
+def causal_softmax(x: Array, out: Array) -> Iterator[Contender]:
+    scores, result = as_tensor(x), as_tensor(out)
+    mask = torch.zeros(x.shape[-2:], dtype=scores.dtype).masked_fill(hidden_keys(x), -torch.inf)
+    masked = torch.empty_like(scores)
+    yield Contender(
+        "torch", lambda: torch.softmax(torch.add(scores, mask, out=masked), -1, out=result)
+    )
+
+
+def softmax_dropout(**arguments: Any) -> Iterator[Contender]:
+    yield returning("torch", partial(plain_softmax_dropout, **as_tensors(arguments)))
+
+
+def rotary_embedding(**arguments: Any) -> Iterator[Contender]:
+    yield Contender("torch", partial(plain_rotary_embedding, **as_tensors(arguments)))
+
+
+def reshape_and_cache_flash(**arguments: Any) -> Iterator[Contender]:
+    given = as_tensors(arguments)
+    slots, block_size = given["slot_mapping"], given["key_cache"].shape[1]
+    sides = [
+        (given["key"], given["key_cache"], given.get("k_scale")),
+        (given["value"], given["value_cache"], given.get("v_scale")),
+    ]
+
+    def stored(
+        source: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor | None
+    ) -> torch.Tensor:
+        if scale is None:
+            return source
+        largest = torch.finfo(dtype).max
+        return (source.float() / scale).clamp_(-largest, largest).to(dtype)
+
+    def by_block() -> None:
+        place = (slots // block_size, slots % block_size)
+        for source, cache, scale in sides:
+            cache[place] = stored(source, cache.dtype, scale)
+
+    yield Contender("torch", by_block)
+    if not given["key_cache"].is_contiguous():
+        return
+    flat = [(source, cache.flatten(0, 1), scale) for source, cache, scale in sides]
+
+    def by_slot() -> None:
+        for source, cache, scale in flat:
+            cache[slots] = stored(source, cache.dtype, scale)
+
+    def by_index_copy() -> None:
+        for source, cache, _ in flat:
+            cache.index_copy_(0, slots, source)
+
+    yield Contender("torch", by_slot)
+    if given["kv_cache_dtype"] == "auto":
+        yield Contender("torch", by_index_copy)

@@ -1,0 +1,177 @@
+"""softmax and causal_softmax."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from ferrule._specs.accuracy import Expected
+from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.spec import Arguments, Case, Spec
+
+# Each side of every length at which the CPU kernel changes its method.
+THRESHOLDS = (2047, 2048, 2049, 4096, 4097, 6145, 16383, 16385, 32768, 32769)
+
+
+def softmax_f64(x: Array, axis: int) -> Array:
+    wide = x.astype(np.float64)
+    axes = axis if x.ndim else None
+    # Extended precision, as NumPy sums across an outer axis one term at a time.
+    exponentials = np.exp(wide - wide.max(axes, keepdims=True, initial=-np.inf))
+    total = exponentials.sum(axes, np.longdouble, keepdims=True).astype(np.float64)
+    return np.asarray(exponentials / total)
+
+
+def _formula(
+    x: Array, dim: int = -1, dtype: Any = None, out: Array | None = None
+) -> list[Expected]:
+    return [Expected(softmax_f64(x, dim), out, row_axis=dim)]
+
+
+def _causal_formula(x: Array, out: Array | None = None) -> list[Expected]:
+    queries, keys = x.shape[-2:]
+    visible = np.tri(queries, keys, keys - queries, dtype=bool)
+    probabilities = softmax_f64(np.where(visible, x.astype(np.float64), -np.inf), -1)
+    return [Expected(np.where(visible, probabilities, 0), out, row_axis=-1)]
+
+
+def _with_output(arena: Arena, x: Array, dtype: str, out: str) -> Arguments:
+    """`out` is "new", "in_place" or a layout."""
+    if out in LAYOUTS:
+        return {"x": x, "out": arena.blank(x.shape, dtype, out)}
+    return {"x": x, "out": x if out == "in_place" else None}
+
+
+def _arguments(
+    arena: Arena,
+    shape: Shape,
+    dtype: str,
+    dim: int | None = None,
+    x: Layout = "dense",
+    out: str = "dense",
+    scale: float = 3,
+    to: str | None = None,
+) -> Arguments:
+    arguments = _with_output(arena, arena.normal(shape, dtype, x, scale), to or dtype, out)
+    if dim is not None:
+        arguments["dim"] = dim
+    if to is not None:
+        arguments["dtype"] = arguments["out"].dtype
+    return arguments
+
+
+def special_rows(arena: Arena, length: int, dtype: str) -> Array:
+    """Return rows of infinities, NaN and extremes, each between ordinary rows."""
+    lowest = -65504 if dtype == "f16" else -3e38
+    rows = []
+    for place in sorted({0, length // 3, length - 1}):
+        for rest, value in [
+            (None, np.nan),
+            (None, np.inf),
+            (None, -np.inf),
+            (-np.inf, 0),
+            (-np.inf, -np.inf),
+            (-np.inf, np.nan),
+            (lowest, lowest),
+            (lowest, -lowest),
+            (-16.7, 0),  # Each of the rest is just too small to change a sum of 1.
+        ]:
+            row = arena.rng.normal(size=length) if rest is None else np.full(length, rest, float)
+            row[place] = value
+            rows += [row, arena.rng.normal(size=length)]
+    return np.array(rows)
+
+
+def _special(arena: Arena, length: int, dtype: str, layout: Layout = "dense") -> Arguments:
+    x = arena.place(special_rows(arena, length, dtype), dtype, layout)
+    return _with_output(arena, x, dtype, layout)
+
+
+def _shared_cases() -> Iterator[Case]:
+    for dtype in FLOATING_TYPES:
+        for layout, out in product(LAYOUTS, (*LAYOUTS, "in_place", "new")):
+            yield Case(_arguments, (3, 21, 37), dtype, x=layout, out=out)
+        for length in (1, 2, 7, 19, 64, 300, 5000):
+            yield Case(_special, length, dtype)
+            yield Case(_special, length, dtype, "transposed")
+        for length in THRESHOLDS:
+            yield Case(_arguments, (3, length), dtype, out="in_place" if length % 2 else "dense")
+        yield Case(_arguments, (40, 500), dtype, scale=40)
+        yield Case(_arguments, (37, 4500), dtype, x="transposed")
+        yield Case(_arguments, (37, 4500), dtype, out="transposed")
+        yield Case(_arguments, (2, 1, 3, 2, 1, 2, 3, 9), dtype, x="shuffled", out="shuffled")
+    for length in range(1, 1101):
+        yield Case(_arguments, (3, length), FLOATING_TYPES[length % 3])
+    for shape in [(0, 5), (5, 0), (2, 0, 3), (70000, 1, 2, 3), (1, 70000, 2, 3), (2, 70000, 3)]:
+        yield Case(_arguments, shape, "f16")
+    # Too long to keep between passes, and large enough to be streamed.
+    yield Case(_arguments, (2, 1_100_003), "bf16", out="in_place")
+    yield Case(_arguments, (5300, 1001), "f32")
+
+
+def _cases() -> Iterator[Case]:
+    yield from _shared_cases()
+    for dtype in FLOATING_TYPES:
+        for dim, layout in product(range(-1, 3), LAYOUTS):
+            yield Case(_arguments, (5, 12, 3, 70), dtype, dim, x=layout, out="in_place")
+            yield Case(_arguments, (9, 67, 35, 2), dtype, dim, x=layout)
+        for length in range(1, 20):
+            yield Case(_arguments, (700, length), dtype)
+            yield Case(_arguments, (130, length), dtype, 0)
+        for to in FLOATING_TYPES:
+            yield Case(_arguments, (17, 45), dtype, to=to)
+            yield Case(_arguments, (17, 45), dtype, 0, to=to)
+        yield Case(_arguments, (), dtype)
+        yield Case(_arguments, (), dtype, 0, out="new")
+        yield Case(_arguments, (1500, 300), dtype, 0)
+    for shape in [(32768, 9), (32769, 9), (70000, 3), (0, 9)]:
+        yield Case(_arguments, shape, "f32", 0)
+    yield Case(_arguments, (5_300_001,), "f32")
+    yield Case(_arguments, (1100, 5001), "f32", out="padded")
+
+
+def _causal_cases() -> Iterator[Case]:
+    yield from _shared_cases()
+    for dtype, shape in product(
+        FLOATING_TYPES, [(1, 1), (4, 1, 33), (5, 8, 8), (2, 70, 70), (3, 50, 9), (300, 300)]
+    ):
+        yield Case(_arguments, shape, dtype)
+    yield Case(_arguments, (2300, 2200), "f16", out="in_place")
+
+
+def _benchmarks() -> Iterator[Case]:
+    for dtype in DATA_TYPES:
+        for shape in [
+            (8, 100),
+            (512, 512),
+            (16384, 64),
+            (50000, 5),
+            (3000, 77),
+            (1000, 1023),
+            (1, 128256),
+            (32, 50257),
+            (4096, 4096),
+        ]:
+            yield Case(_arguments, shape, dtype)
+        yield Case(_arguments, (2048, 2048), dtype, 0)
+        yield Case(_arguments, (8, 21, 127, 127), dtype, 1)
+        yield Case(_arguments, (16, 512, 512), dtype, 1)
+        yield Case(_arguments, (2000, 333), dtype, x="padded")
+        yield Case(_arguments, (1024, 500), dtype, x="stepped")
+        yield Case(_arguments, (768, 1000), dtype, x="transposed")
+
+
+def _causal_benchmarks() -> Iterator[Case]:
+    for dtype, shape in product(DATA_TYPES, [(32, 5, 1001), (12, 197, 197), (8, 1024, 1024)]):
+        yield Case(_arguments, shape, dtype)
+
+
+def _bytes_moved(x: Array, **_: Any) -> int:
+    return 2 * x.nbytes
+
+
+SOFTMAX = Spec("softmax", _formula, _cases, _benchmarks, _bytes_moved)
+CAUSAL_SOFTMAX = Spec(
+    "causal_softmax", _causal_formula, _causal_cases, _causal_benchmarks, _bytes_moved
+)

@@ -1,0 +1,79 @@
+"""What describes an operator, and how a case is checked against that description."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule._specs.accuracy import Expected, MismatchError, compare
+from ferrule._specs.arena import Arena, Array, bits
+
+Arguments = dict[str, Any]
+
+
+class Case:
+    """A recipe for one call's arguments: `build(arena, *settings, **options)`."""
+
+    def __init__(self, build: Callable[..., Arguments], *settings: Any, **options: Any) -> None:
+        self._build = lambda arena: build(arena, *settings, **options)
+        words = [] if build.__name__ == "_arguments" else [build.__name__.strip("_")]
+        words += [_spell(value) for value in settings]
+        words += [
+            key if value is True else f"{key}={_spell(value)}" for key, value in options.items()
+        ]
+        self.name = " ".join(words)
+
+    def build(self) -> tuple[Arena, Arguments]:
+        arena = Arena(zlib.crc32(self.name.encode()))
+        return arena, self._build(arena)
+
+
+def _spell(value: Any) -> str:
+    return f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    formula: Callable[..., list[Expected]]  # Takes the operator's own arguments.
+    cases: Callable[[], Iterable[Case]]
+    benchmarks: Callable[[], Iterable[Case]]
+    bytes_moved: Callable[..., int]  # Read plus written.
+    in_place: bool = False
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(ferrule, self.name)
+        return function
+
+
+# Runs an operator on NumPy arguments by some route, leaving its writes in them.
+Executor = Callable[[Spec, Arguments], Array | None]
+
+
+def call_directly(spec: Spec, arguments: Arguments) -> Array | None:
+    result: Array | None = spec.function(**arguments)
+    return result
+
+
+def verify(spec: Spec, case: Case, executors: Iterable[Executor] = (call_directly,)) -> None:
+    """Raise MismatchError unless each route gives the formula's result and writes nothing else."""
+    arena, arguments = case.build()
+    with np.errstate(all="ignore"):
+        outputs = spec.formula(**arguments)
+    buffers_before = [buffer.copy() for buffer in arena.buffers]
+    targets = [(bits(o.target), bits(o.target).copy()) for o in outputs if o.target is not None]
+    for execute in executors:
+        result = execute(spec, arguments)
+        try:
+            for output in outputs:
+                compare(np.asarray(result) if output.target is None else output.target, output)
+            for target, before in targets:
+                target[...] = before
+            if not all(map(np.array_equal, arena.buffers, buffers_before)):
+                raise MismatchError("memory outside the outputs was written")
+        except MismatchError as error:
+            raise MismatchError(f"{spec.name} {case.name}: {error}") from None

@@ -1,0 +1,64 @@
+#include "backends/cpu/parallel.h"
+
+#include <new>
+
+#include "backends/cpu/pool.h"
+
+namespace ferrule::cpu {
+namespace {
+
+// A few microseconds: less than this does not repay handing work to another thread.
+constexpr int64_t kLeastCostPerWorker = 8192;
+// Enough runs to even out slow threads and uneven items, and few enough to cost nothing.
+constexpr int64_t kRunsPerShare = 16;
+
+}  // namespace
+
+int32_t Team::SizeFor(const Context& context, const Job& job) {
+  const int64_t worthwhile = std::min(job.items, job.items * job.item_cost / kLeastCostPerWorker);
+  if (worthwhile <= 1) return 1;
+  const int32_t threads = context.threads != 0 ? context.threads : PoolSize();
+  return static_cast<int32_t>(std::min<int64_t>(worthwhile, std::min(threads, kMostThreads)));
+}
+
+Team::Team(const Context& context, const Job& job)
+    : context_(context),
+      items_(job.items),
+      size_(SizeFor(context, job)),
+      worker_stride_(RoundUp<int64_t>(sizeof(Share) + job.worker_bytes, alignof(Share))),
+      scratch_(size_ * worker_stride_ + job.shared_bytes) {}
+
+void Team::Launch(ferrule_task task, void* task_data) {
+  if (size_ == 1) {
+    task(task_data, 0);
+    return;
+  }
+  const int64_t each = items_ / size_;
+  const int64_t extra = items_ % size_;
+  const auto start = [&](int64_t index) { return index * each + std::min(index, extra); };
+  for (int32_t index = 0; index < size_; ++index) {
+    new (ShareOf(index)) Share{start(index), start(index + 1), CeilDiv(each, kRunsPerShare)};
+  }
+  if (context_.parallel_for != nullptr) {
+    context_.parallel_for(context_.user_data, size_, task, task_data);
+  } else {
+    RunOnPool(size_, task, task_data);
+  }
+}
+
+bool Worker::ClaimRun() {
+  if (team_.size_ == 1) {
+    end_ = team_.items_;
+    return shares_done_++ == 0;
+  }
+  for (; shares_done_ < team_.size_; ++shares_done_) {
+    Team::Share& share = *team_.ShareOf((index_ + shares_done_) % team_.size_);
+    if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+    begin_ = share.next.fetch_add(share.run, std::memory_order_relaxed);
+    end_ = std::min(begin_ + share.run, share.end);
+    if (begin_ < end_) return true;
+  }
+  return false;
+}
+
+}  // namespace ferrule::cpu

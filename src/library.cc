@@ -1,0 +1,38 @@
+// The C entry points that are not operators.
+#include "backends/cpu/benchmark_copy.h"
+#include "backends/cpu/pool.h"
+#include "backends/cpu/targets.h"
+#include "core/error.h"
+#include "ferrule/ferrule.h"
+#include "ops/dispatch.h"
+
+namespace cpu = ferrule::cpu;
+using ferrule::Guard;
+
+const char* ferrule_version() { return FERRULE_VERSION; }
+
+int32_t ferrule_num_threads() { return cpu::PoolSize(); }
+
+ferrule_status ferrule_set_num_threads(int32_t count) {
+  return Guard("set_num_threads", [&] { cpu::SetPoolSize(count); });
+}
+
+const char* ferrule_available_cpu_target(int32_t index) { return cpu::AvailableTarget(index); }
+
+const char* ferrule_cpu_target() { return cpu::CurrentTarget(); }
+
+ferrule_status ferrule_set_cpu_target(const char* name) {
+  return Guard("set_cpu_target", [&] { cpu::ChooseTarget(name == nullptr ? "" : name); });
+}
+
+ferrule_status ferrule_benchmark_copy(const ferrule_context* context, void* to, const void* from,
+                                      size_t bytes, int32_t streaming) {
+  return Guard("benchmark_copy", [&] {
+    if (to == nullptr || from == nullptr) {
+      ferrule::Refuse(FERRULE_INVALID_ARGUMENT, "got a null pointer, expected memory");
+    }
+    cpu::BenchmarkCopy(ferrule::ReadContext(context), static_cast<std::byte*>(to),
+                       static_cast<const std::byte*>(from), static_cast<int64_t>(bytes),
+                       streaming != 0);
+  });
+}

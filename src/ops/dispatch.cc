@@ -1,0 +1,23 @@
+#include "ops/dispatch.h"
+
+#include "backends/cpu/kernels.h"
+
+namespace ferrule {
+
+Context ReadContext(const ferrule_context* context) {
+  const Context result = context == nullptr ? Context{} : ReadSized("context", context);
+  if (result.threads < 0) {
+    Refuse(FERRULE_INVALID_ARGUMENT, "context.threads is ", result.threads, ", expected 0 or more");
+  }
+  return result;
+}
+
+const Backend& FindBackend(const Context& context) {
+  if (context.backend != FERRULE_BACKEND_CPU) {
+    Refuse(FERRULE_UNSUPPORTED, "context.backend is ", context.backend,
+           ", but this build has only the CPU back end");
+  }
+  return cpu::kBackend;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/fp8.h"
+
+namespace ferrule {
+
+struct CacheWriteParams {
+  // The keys or the values. Strides are in elements.
+  struct Side {
+    int64_t heads;
+    int64_t dim;
+    std::byte* source;
+    int64_t token_stride;
+    int64_t source_head_stride;
+    int64_t source_stride;
+    std::byte* cache;
+    int64_t block_stride;
+    int64_t slot_stride;
+    int64_t cache_head_stride;
+    int64_t cache_stride;
+    const float* scales;  // Null means 1.
+    int64_t scale_stride;
+  };
+
+  Side sides[2];
+  DType dtype;
+  bool quantize;
+  Fp8Format format;
+  int64_t tokens;
+  const void* slots;  // The back end checks their range, since only it can read them.
+  DType slots_dtype;
+  int64_t slots_stride;
+  int64_t blocks;
+  int64_t block_size;
+
+  FERRULE_HOST_DEVICE int64_t Slot(int64_t token) const {
+    return LoadIndex(slots, slots_dtype, token * slots_stride);
+  }
+};
+
+}  // namespace ferrule
