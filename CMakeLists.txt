@@ -44,6 +44,10 @@ target_compile_definitions(ferrule PRIVATE
   FERRULE_VERSION="${PROJECT_VERSION}" "HWY_DISABLED_TARGETS=(~(${targets}))")
 # Without contraction, every multiply-add is one that the source asks for, on every path alike.
 target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fno-math-errno)
+# The loops are shaped by hand. Each of these passes undoes some of that: it stalls the code between
+# tiles, serialises interleaved steps, or spills the inner loop's constants.
+target_compile_options(ferrule PRIVATE -fno-tree-slp-vectorize
+                       "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter;-fno-split-loops;-fno-unswitch-loops>")
 # The pool's threads outlive a dlclose.
 target_link_options(ferrule PRIVATE
   LINKER:-z,nodelete LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)

@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/benchmark_copy.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/traffic-inl.h"
+#include "backends/cpu/streamer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {

@@ -14,30 +14,23 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 namespace {
 
-// Calls visit(i) for spans of kSpan that cover [0, count). The last may overlap the one before.
-template <int64_t kSpan, class Visit>
-HWY_INLINE void CoverWithSpans(int64_t count, const Visit& visit) {
-  for (int64_t i = 0; i + kSpan < count; i += kSpan) visit(i);
-  visit(count - kSpan);
-}
-
 template <class T>
 HWY_INLINE void CopyRow(const T* from, int64_t from_stride, T* to, int64_t to_stride,
                         int64_t count) {
   const hn::ScalableTag<T> d;
   constexpr int64_t kN = kLanes<decltype(d)>;
-  const auto fill = [&](int64_t length, const auto& load) HWY_ATTR {
-    CoverWithSpans<kN>(length, [&](int64_t i) HWY_ATTR { hn::StoreU(load(i), d, to + i); });
+  const auto fill = [&](int64_t length, const auto& load) FERRULE_INLINE {
+    CoverWithSpans<kN>(length, [&](int64_t i) FERRULE_INLINE { hn::StoreU(load(i), d, to + i); });
   };
   if (to_stride == 1 && from_stride == 1) {
     if (count < kN) return void(std::memcpy(to, from, count * sizeof(T)));
-    fill(count, [&](int64_t i) HWY_ATTR { return hn::LoadU(d, from + i); });
+    fill(count, [&](int64_t i) FERRULE_INLINE { return hn::LoadU(d, from + i); });
   } else if (to_stride == 1 && from_stride == -1 && count >= kN) {
     fill(count,
-         [&](int64_t i) HWY_ATTR { return hn::Reverse(d, hn::LoadU(d, from - i - kN + 1)); });
+         [&](int64_t i) FERRULE_INLINE { return hn::Reverse(d, hn::LoadU(d, from - i - kN + 1)); });
   } else if (to_stride == 1 && from_stride == 2 && count > kN) {
     // The last element goes alone, as the gap after it may not be readable.
-    fill(count - 1, [&](int64_t i) HWY_ATTR {
+    fill(count - 1, [&](int64_t i) FERRULE_INLINE {
       return hn::ConcatEven(d, hn::LoadU(d, from + 2 * i + kN), hn::LoadU(d, from + 2 * i));
     });
     std::memcpy(to + count - 1, from + 2 * (count - 1), sizeof(T));
@@ -49,11 +42,12 @@ HWY_INLINE void CopyRow(const T* from, int64_t from_stride, T* to, int64_t to_st
   }
 }
 
-// Transposes a square of 16 bytes a side. Each round interleaves its top and bottom halves.
-template <class T>
+constexpr int kSmallestSquare = 4;
+
+// Each round interleaves the square's top and bottom halves.
+template <int kSide, class T>
 HWY_INLINE void TransposeSquare(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
-  const hn::Full128<T> d;
-  constexpr int kSide = kLanes<decltype(d)>;
+  const hn::FixedTag<T, kSide> d;
   hn::Vec<decltype(d)> lines[kSide];
   HWY_UNROLL(16)
   for (int i = 0; i < kSide; ++i) lines[i] = hn::LoadU(d, from + i * from_pitch);
@@ -73,16 +67,20 @@ HWY_INLINE void TransposeSquare(const T* from, int64_t from_pitch, T* to, int64_
 }
 
 // `from` has dense columns and `to` dense rows. The shorter axis is the inner loop.
-template <class T>
+template <int kSide, class T>
 HWY_NOINLINE void Transpose(const T* from, int64_t from_pitch, T* to, int64_t to_pitch,
                             int64_t rows, int64_t columns) {
-  constexpr int64_t kSide = 16 / sizeof(T);
+  if constexpr (kSide > kSmallestSquare) {
+    if (std::min(rows, columns) < kSide) {
+      return Transpose<kSide / 2>(from, from_pitch, to, to_pitch, rows, columns);
+    }
+  }
   const bool rows_outside = rows > columns;
-  CoverWithSpans<kSide>(std::max(rows, columns), [&](int64_t outer) HWY_ATTR {
-    CoverWithSpans<kSide>(std::min(rows, columns), [&](int64_t inner) HWY_ATTR {
+  CoverWithSpans<kSide>(std::max(rows, columns), [&](int64_t outer) FERRULE_INLINE {
+    CoverWithSpans<kSide>(std::min(rows, columns), [&](int64_t inner) FERRULE_INLINE {
       const int64_t row = rows_outside ? outer : inner;
       const int64_t column = rows_outside ? inner : outer;
-      TransposeSquare(from + column * from_pitch + row, from_pitch, to + row * to_pitch + column,
+      TransposeSquare<kSide>(from + column * from_pitch + row, from_pitch, to + row * to_pitch + column,
                       to_pitch);
     });
   });
@@ -97,8 +95,8 @@ void CopyMatrixOf(Matrix from, Matrix to, int64_t rows, int64_t columns) {
   };
   if (to.row_stride == 1 && to.stride != 1) swap_axes();
   if (from.row_stride == 1 && from.stride != 1 && to.stride == 1 &&
-      std::min(rows, columns) * sizeof(T) >= 16) {
-    return Transpose(from.Row<T>(0), from.stride, to.Row<T>(0), to.row_stride, rows, columns);
+      std::min(rows, columns) >= kSmallestSquare) {
+    return Transpose<16 / sizeof(T)>(from.Row<T>(0), from.stride, to.Row<T>(0), to.row_stride, rows, columns);
   }
   if (from.row_stride == columns * from.stride && to.row_stride == columns * to.stride) {
     columns *= std::exchange(rows, 1);

@@ -28,6 +28,11 @@ struct Matrix {
   T* Row(int64_t row) const {
     return reinterpret_cast<T*>(data) + row * row_stride;
   }
+  // For prefetching, where the row need not exist.
+  template <class T>
+  uintptr_t Address(int64_t row) const {
+    return reinterpret_cast<uintptr_t>(data) + row * row_stride * sizeof(T);
+  }
 };
 
 // The two have one element size and do not overlap.
@@ -35,7 +40,8 @@ void CopyMatrix(const Matrix& from, const Matrix& to, int64_t rows, int64_t colu
 
 // `matrix` if its rows are dense, and otherwise a place in `staging` for a dense stand-in.
 inline Matrix DenseStandIn(const Matrix& matrix, int64_t columns, std::byte* staging) {
-  return matrix.has_dense_rows() ? matrix : Matrix{staging, matrix.dtype, columns, 1};
+  const bool dense = matrix.has_dense_rows();
+  return {dense ? matrix.data : staging, matrix.dtype, dense ? matrix.row_stride : columns, 1};
 }
 
 // The stand-in, filled from `matrix`.

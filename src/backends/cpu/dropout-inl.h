@@ -14,8 +14,14 @@ namespace ferrule::cpu::HWY_NAMESPACE {
 
 class KeepMask {
  public:
-  // Draw may write this many elements before and after its range.
-  static constexpr int64_t kMargin = 256;
+  // Each element is all ones if kept, and otherwise zero.
+  struct Lines {
+    const int16_t* first;
+    int64_t pitch;
+  };
+
+  // How many elements of scratch DrawLines needs.
+  static int64_t Room(int64_t lines, int64_t width) { return lines * (width + 2 * kMargin); }
 
   explicit KeepMask(const Dropout& dropout) : dropout_(dropout), offset_(dropout.offset.Read()) {
     const uint64_t seed = dropout.seed.Read();
@@ -25,19 +31,16 @@ class KeepMask {
     }
   }
 
-  // Sets keep[i] to all ones if element first + i is kept, and otherwise to zero.
-  HWY_NOINLINE void Draw(int64_t first, int64_t count, int16_t* keep) const {
-    const int64_t skipped = first % Dropout::kDrawsPerBlock;
-    first -= skipped;
-    keep -= skipped;
-    for (int64_t i = 0; i < count + skipped; i += kSets * kDrawsPerSet) {
-      Blocks sets[kSets];
-      Generate((first + i) / Dropout::kDrawsPerBlock, sets);
-      HWY_UNROLL(4)
-      for (int set = 0; set < kSets; ++set) {
-        Decide(sets[set], first + i + set * kDrawsPerSet, keep + i + set * kDrawsPerSet);
-      }
+  // The mask of `lines` stretches of `width` elements, the first at index `first`, `step` apart.
+  Lines DrawLines(int64_t first, int64_t step, int64_t lines, int64_t width, int16_t* room) const {
+    int16_t* keep = room + kMargin;
+    if (step == width) {
+      Draw(first, lines * width, keep);
+      return {keep, width};
     }
+    const int64_t pitch = Room(1, width);
+    for (int64_t line = 0; line < lines; ++line) Draw(first + line * step, width, keep + line * pitch);
+    return {keep, pitch};
   }
 
  private:
@@ -54,7 +57,22 @@ class KeepMask {
   // Independent sets of blocks hide the multiplier's latency.
   static constexpr int kSets = 3;
   static constexpr int64_t kDrawsPerSet = kLanes<Words> * Dropout::kDrawsPerBlock;
-  static_assert(kSets * kDrawsPerSet <= kMargin);
+  // Draw may write this many elements before and after its range.
+  static constexpr int64_t kMargin = kSets * kDrawsPerSet;
+
+  HWY_NOINLINE void Draw(int64_t first, int64_t count, int16_t* keep) const {
+    const int64_t skipped = first % Dropout::kDrawsPerBlock;
+    first -= skipped;
+    keep -= skipped;
+    for (int64_t i = 0; i < count + skipped; i += kSets * kDrawsPerSet) {
+      Blocks sets[kSets];
+      Generate((first + i) / Dropout::kDrawsPerBlock, sets);
+      HWY_UNROLL(4)
+      for (int set = 0; set < kSets; ++set) {
+        Decide(sets[set], first + i + set * kDrawsPerSet, keep + i + set * kDrawsPerSet);
+      }
+    }
+  }
 
   static HWY_INLINE Word Multiply(Word word, uint32_t multiplier) {
     return hn::MulEven(hn::BitCast(Halves(), word), hn::Set(Halves(), multiplier));
@@ -81,7 +99,7 @@ class KeepMask {
   }
 
   HWY_INLINE void Decide(const Blocks& set, int64_t first, int16_t* keep) const {
-    const auto join = [](Word low, Word high) HWY_ATTR {
+    const auto join = [](Word low, Word high) FERRULE_INLINE {
       return hn::BitCast(Words(), hn::InterleaveEven(Halves(), hn::BitCast(Halves(), low),
                                                      hn::BitCast(Halves(), high)));
     };

@@ -35,14 +35,6 @@ struct ExpForF64 {  // 2.0e-17
       1.0178062445845774e-07, 7.072585949269223e-09, 4.4549605981865186e-10};
 };
 
-// Calls visit(precision) with the cheapest of those that suits the types.
-template <class Visit>
-HWY_INLINE void WithExpPrecision(DType input, DType output, const Visit& visit) {
-  if (input == FERRULE_F64 || output == FERRULE_F64) return visit(ExpForF64());
-  if (output == FERRULE_F32) return visit(ExpForF32());
-  return visit(ExpFor16Bits());
-}
-
 // max(floor, v), and NaN where v is.
 template <class V>
 HWY_INLINE V AtLeast(V floor, V v) {
@@ -53,28 +45,42 @@ HWY_INLINE V AtLeast(V floor, V v) {
 #endif
 }
 
-// e^x for x <= 0. NaN stays NaN; -inf, and results well below the normal range, give exactly 0.
-template <class Precision, class D>
-HWY_INLINE hn::Vec<D> ExpOfNonPositive(D d, hn::Vec<D> x) {
+// e^x for x <= 0, in place. NaN stays NaN; -inf, and results well below the normal range, give
+// exactly 0. Each step is taken on all the vectors in turn, to hide its latency.
+template <class Precision, class D, size_t kCount>
+HWY_INLINE void ExpOfNonPositive(D d, hn::Vec<D> (&x)[kCount]) {
   using T = hn::TFromD<D>;
   constexpr int kMantissaBits = hwy::MantissaBits<T>();
-  constexpr auto kBias = static_cast<T>(hwy::MaxExponentField<T>() / 2);
+  constexpr auto kBias = static_cast<T>(hwy::MaxExponentField<T>() >> 1);
+  constexpr auto& kC = Precision::kCoefficients;
   // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the lowest bits.
   const auto rounder = hn::Set(d, static_cast<T>(uint64_t{3} << (kMantissaBits - 1)) + kBias);
   const auto log2e = hn::Set(d, std::numbers::log2e_v<T>);
 
-  x = AtLeast(hn::Set(d, -kBias * std::numbers::ln2_v<T>), x);
-  const auto rounded = hn::MulAdd(x, log2e, rounder);
-  const auto fraction = hn::MulAdd(x, log2e, hn::Sub(rounder, rounded));
-  const auto power = hn::ShiftLeft<kMantissaBits>(hn::BitCast(hn::RebindToUnsigned<D>(), rounded));
-
-  constexpr auto& kC = Precision::kCoefficients;
-  auto series = hn::Set(d, kC.back());
-  HWY_UNROLL(16)
-  for (size_t i = kC.size() - 1; i > 0; --i) {
-    series = hn::MulAdd(series, fraction, hn::Set(d, kC[i - 1]));
+  hn::Vec<D> rounded[kCount];
+  hn::Vec<D> series[kCount];
+  for (size_t i = 0; i < kCount; ++i) {
+    x[i] = AtLeast(hn::Set(d, -kBias * std::numbers::ln2_v<T>), x[i]);
+    rounded[i] = hn::MulAdd(x[i], log2e, rounder);
+    series[i] = hn::Set(d, kC.back());
   }
-  return hn::Mul(hn::MulAdd(series, fraction, hn::Set(d, T{1})), hn::BitCast(d, power));
+  for (size_t i = 0; i < kCount; ++i) x[i] = hn::MulAdd(x[i], log2e, hn::Sub(rounder, rounded[i]));
+  HWY_UNROLL(16)
+  for (size_t term = kC.size() - 1; term > 0; --term) {
+    for (size_t i = 0; i < kCount; ++i) series[i] = hn::MulAdd(series[i], x[i], hn::Set(d, kC[term - 1]));
+  }
+  for (size_t i = 0; i < kCount; ++i) {
+    const auto bits = hn::BitCast(hn::RebindToUnsigned<D>(), rounded[i]);
+    const auto power = hn::BitCast(d, hn::ShiftLeft<kMantissaBits>(bits));
+    x[i] = hn::MulAdd(series[i], hn::Mul(x[i], power), power);
+  }
+}
+
+template <class Precision, class D>
+HWY_INLINE hn::Vec<D> ExpOfNonPositive(D d, hn::Vec<D> x) {
+  hn::Vec<D> one[1] = {x};
+  ExpOfNonPositive<Precision>(d, one);
+  return one[0];
 }
 
 // A sum whose error does not grow with the number of terms.

@@ -15,6 +15,9 @@
 
 #include "core/dtype.h"
 
+// For lambdas in inner loops. Left to itself GCC calls some, and deletes those that only prefetch.
+#define FERRULE_INLINE HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
@@ -100,21 +103,76 @@ HWY_INLINE hn::Vec<D> LoadPartial(D d, const T* from, int64_t count) {
   }
 }
 
+// Elements [begin, end) of a row, at most a vector, in the lowest lanes. The others are any value.
+template <class D, class T>
+HWY_INLINE hn::Vec<D> LoadLast(D d, const T* row, int64_t begin, int64_t end) {
+  // Without masked loads, it is cheaper to reach back into the row and shift.
+  if (HWY_MEM_OPS_MIGHT_FAULT && end >= kLanes<D>) {
+    const hn::RebindToSigned<D> lanes;
+    const auto shifted = hn::Add(hn::Iota(lanes, 0), hn::Set(lanes, static_cast<int32_t>(begin - end)));
+    const auto from = hn::IndicesFromVec(d, hn::And(shifted, hn::Set(lanes, kLanes<D> - 1)));
+    return hn::TableLookupLanes(LoadWide(d, row + end - kLanes<D>), from);
+  }
+  return LoadPartial(d, row + begin, end - begin);
+}
+
 template <class D, class T>
 HWY_INLINE void StoreNarrow(D d, hn::Vec<D> v, T* to) {
   hn::StoreU(Narrow<T>(d, v), hn::Rebind<T, D>(), to);
 }
 
-// Stores two vectors to consecutive memory, which for bf16 is cheaper than one at a time.
-template <class D, class T>
-HWY_INLINE void StorePair(D d, hn::Vec<D> first, hn::Vec<D> second, T* to) {
-  if constexpr (std::is_same_v<T, BF16> && std::is_same_v<hn::TFromD<D>, float>) {
-    const hn::Repartition<T, D> packed;
-    hn::StoreU(hn::OrderedDemote2To(packed, first, second), packed, to);
+template <class D>
+struct VectorPair {
+  hn::Vec<D> low;
+  hn::Vec<D> high;
+};
+
+// kModerate promises that every value is NaN or below 2^110 in magnitude, as a probability is.
+enum class Range : uint8_t { kAny, kModerate };
+
+// Rounds results of arithmetic, whose NaNs are quiet, to nearest even.
+template <Range kRange, class D>
+HWY_INLINE hn::Vec<hn::Repartition<BF16, D>> RoundToBF16(D d, VectorPair<D> pair) {
+  const hn::Repartition<BF16, D> packed;
+  const hn::Repartition<uint16_t, D> halves;
+  if constexpr ((HWY_TARGET & (HWY_AVX3_ZEN4 | HWY_NEON_BF16)) != 0) {
+    return hn::OrderedDemote2To(packed, pair.low, pair.high);
+  } else if constexpr (kRange == Range::kModerate) {
+    // Veltkamp's split: beside 2^16 times itself, a value has room for its top 8 bits alone.
+    const auto round = [&](auto v) FERRULE_INLINE {
+      const auto shift = hn::Set(d, 0x1p16F);
+      return hn::BitCast(halves, hn::NegMulAdd(v, shift, hn::MulAdd(v, shift, v)));
+    };
+    return hn::BitCast(packed, hn::ConcatOdd(halves, round(pair.high), round(pair.low)));
   } else {
-    StoreNarrow(d, first, to);
-    StoreNarrow(d, second, to + kLanes<D>);
+    const auto low = hn::BitCast(halves, pair.low);
+    const auto high = hn::BitCast(halves, pair.high);
+    const auto kept = hn::ConcatOdd(halves, high, low);
+    const auto below_half = hn::OrAnd(hn::Set(halves, 0x7FFE), kept, hn::Set(halves, 1));
+    const auto carry = hn::ShiftRight<15>(hn::AverageRound(hn::ConcatEven(halves, high, low), below_half));
+    // Saturating, and then never decreasing, keeps a NaN of all ones from wrapping to zero.
+    const hn::RebindToSigned<decltype(halves)> integers;
+    return hn::BitCast(packed, hn::Max(hn::BitCast(integers, hn::SaturatedAdd(kept, carry)),
+                                       hn::BitCast(integers, kept)));
   }
+}
+
+// Stores two vectors to consecutive memory, which for bf16 is cheaper than one at a time.
+template <Range kRange = Range::kAny, class D, class T>
+HWY_INLINE void StorePair(D d, VectorPair<D> pair, T* to) {
+  if constexpr (std::is_same_v<T, BF16> && std::is_same_v<hn::TFromD<D>, float>) {
+    hn::StoreU(RoundToBF16<kRange>(d, pair), hn::Repartition<T, D>(), to);
+  } else {
+    StoreNarrow(d, pair.low, to);
+    StoreNarrow(d, pair.high, to + kLanes<D>);
+  }
+}
+
+// Calls visit(i) for spans of kSpan that cover [0, count). The last may overlap the one before.
+template <int64_t kSpan, class Visit>
+HWY_INLINE void CoverWithSpans(int64_t count, const Visit& visit) {
+  for (int64_t i = 0; i + kSpan < count; i += kSpan) visit(i);
+  visit(count - kSpan);
 }
 
 // Calls use(i, vector) for each vector of a dense row. Lanes past its end hold `padding`.
@@ -131,23 +189,25 @@ HWY_INLINE void ReadRow(D d, const T* row, int64_t count, hn::Vec<D> padding, co
     i += kN;
   }
   if (i < count) {
-    use(i, hn::IfThenElse(hn::FirstN(d, count - i), LoadPartial(d, row + i, count - i), padding));
+    use(i, hn::IfThenElse(hn::FirstN(d, count - i), LoadLast(d, row, i, count), padding));
   }
 }
 
-// Fills a dense row from make(i), the vector that starts at element i. The last vector may overlap
-// the one before it, so `make` must not read the row.
-template <class D, class T, class Make>
-HWY_INLINE void WriteRow(D d, T* row, int64_t count, const Make& make) {
+// Fills [begin, end) of a dense row from make(i), the vector that starts at element i. The last
+// store may overlap earlier elements, even before `begin`, so `make` must not read the row.
+template <Range kRange, class D, class T, class Make>
+HWY_INLINE void WriteRow(D d, T* row, int64_t begin, int64_t end, const Make& make) {
   constexpr int64_t kN = kLanes<D>;
-  if (count < kN) {
-    if (count > 0) hn::StoreN(Narrow<T>(d, make(0)), hn::Rebind<T, D>(), row, count);
-    return;
+  if (end >= 2 * kN) {
+    CoverWithSpans<2 * kN>(end - begin, [&](int64_t i) FERRULE_INLINE {
+      StorePair<kRange>(d, {make(begin + i), make(begin + i + kN)}, row + begin + i);
+    });
+  } else if (end >= kN) {
+    if (end > kN) StoreNarrow(d, make(0), row);
+    StoreNarrow(d, make(end - kN), row + end - kN);
+  } else {
+    hn::StoreN(Narrow<T>(d, make(0)), hn::Rebind<T, D>(), row, end);
   }
-  int64_t i = 0;
-  for (; i + 2 * kN <= count; i += 2 * kN) StorePair(d, make(i), make(i + kN), row + i);
-  if (i + kN < count) StoreNarrow(d, make(i), row + i);
-  if (i < count) StoreNarrow(d, make(count - kN), row + count - kN);
 }
 
 // Calls visit(d, i) to cover [begin, end) exactly once, ending on ever narrower vectors. This is

@@ -25,7 +25,7 @@ HWY_NOINLINE void QuantizeHeads(const Matrix from, const Matrix to, const Side s
     const float scale = side.scales == nullptr ? 1 : side.scales[head * side.scale_stride];
     const T* values = from.Row<T>(head);
     auto* codes = to.Row<uint8_t>(head);
-    ForEachVector(hn::ScalableTag<float>(), 0, side.dim, [&](auto d, int64_t i) HWY_ATTR {
+    ForEachVector(hn::ScalableTag<float>(), 0, side.dim, [&](auto d, int64_t i) FERRULE_INLINE {
       const auto scaled = hn::Div(LoadWide(d, values + i), hn::Set(d, scale));
       hn::StoreU(EncodeFp8(d, scaled, format), hn::Rebind<uint8_t, decltype(d)>(), codes + i);
     });
@@ -57,7 +57,7 @@ void WriteToken(const CacheWriteParams& params, int64_t token, std::byte* stagin
     const Matrix values = Gather(from, side.heads, side.dim, staging);
     const Matrix codes =
         DenseStandIn(to, side.dim, staging + side.heads * side.dim * sizeof(float));
-    WithDataType(params.dtype, [&]<class T>(T) HWY_ATTR {
+    WithDataType(params.dtype, [&]<class T>(T) FERRULE_INLINE {
       QuantizeHeads<T>(values, codes, side, params.format);
     });
     Scatter(codes, to, side.heads, side.dim);
@@ -87,8 +87,7 @@ void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params
        .item_cost = 32 + (params.quantize ? elements : elements * SizeOf(params.dtype) / 16),
        .worker_bytes = params.quantize ? std::max(StagingBytes(keys), StagingBytes(values)) : 0});
   team.Run([&](Worker& worker) HWY_ATTR {
-    worker.ForEachItem([&](int64_t token)
-                           HWY_ATTR { WriteToken(params, token, worker.scratch()); });
+    worker.ForEachItem([&](int64_t token) HWY_ATTR { WriteToken(params, token, worker.scratch()); });
   });
 }
 

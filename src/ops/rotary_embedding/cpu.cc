@@ -32,13 +32,13 @@ void ReadAngles(const RotaryParams& params, const T* row, Angles angles) {
   const Floats d;
   const int64_t pairs = params.width / 2;
   const auto direction = hn::Set(d, params.inverse ? -1.0F : 1.0F);
-  const auto put = [&](auto first, auto second, float* to, int64_t i) HWY_ATTR {
+  const auto put = [&](auto first, auto second, float* to, int64_t i) FERRULE_INLINE {
     if (params.is_neox) return hn::Store(second, d, to + i);
     hn::StoreInterleaved2(first, second, d, to + 2 * i);
   };
   ReadRow(d, row, pairs, hn::Zero(d),
-          [&](int64_t i, auto cosine) HWY_ATTR { put(cosine, cosine, angles.cosines, i); });
-  ReadRow(d, row + pairs, pairs, hn::Zero(d), [&](int64_t i, auto v) HWY_ATTR {
+          [&](int64_t i, auto cosine) FERRULE_INLINE { put(cosine, cosine, angles.cosines, i); });
+  ReadRow(d, row + pairs, pairs, hn::Zero(d), [&](int64_t i, auto v) FERRULE_INLINE {
     const auto sine = hn::Mul(v, direction);
     put(hn::Neg(sine), sine, angles.sines, i);
   });
@@ -48,7 +48,7 @@ template <class T>
 HWY_INLINE void RotateHalves(T* head, int64_t width, const Angles angles) {
   const int64_t pairs = width / 2;
   T* second_half = head + pairs;
-  const auto rotate = [&](auto d, int64_t i) HWY_ATTR {
+  const auto rotate = [&](auto d, int64_t i) FERRULE_INLINE {
     const auto x = LoadWide(d, head + i);
     const auto y = LoadWide(d, second_half + i);
     const auto cosine = hn::LoadU(d, angles.cosines + i);
@@ -63,10 +63,10 @@ HWY_INLINE void RotateHalves(T* head, int64_t width, const Angles angles) {
   for (; i + 2 * kLanes<Floats> <= pairs; i += 2 * kLanes<Floats>) {
     const auto first = rotate(Floats(), i);
     const auto second = rotate(Floats(), i + kLanes<Floats>);
-    StorePair(Floats(), first.x, second.x, head + i);
-    StorePair(Floats(), first.y, second.y, second_half + i);
+    StorePair(Floats(), {first.x, second.x}, head + i);
+    StorePair(Floats(), {first.y, second.y}, second_half + i);
   }
-  ForEachVector(Floats(), i, pairs, [&](auto d, int64_t j) HWY_ATTR {
+  ForEachVector(Floats(), i, pairs, [&](auto d, int64_t j) FERRULE_INLINE {
     const auto turned = rotate(d, j);
     StoreNarrow(d, turned.x, head + j);
     StoreNarrow(d, turned.y, second_half + j);
@@ -75,17 +75,17 @@ HWY_INLINE void RotateHalves(T* head, int64_t width, const Angles angles) {
 
 template <class T>
 HWY_INLINE void RotateNeighbours(T* head, int64_t width, const Angles angles) {
-  const auto rotate = [&](auto d, int64_t i) HWY_ATTR {
+  const auto rotate = [&](auto d, int64_t i) FERRULE_INLINE {
     const auto x = LoadWide(d, head + i);
     return hn::MulAdd(hn::Reverse2(d, x), hn::LoadU(d, angles.sines + i),
                       hn::Mul(x, hn::LoadU(d, angles.cosines + i)));
   };
   int64_t i = 0;
   for (; i + 2 * kLanes<Floats> <= width; i += 2 * kLanes<Floats>) {
-    StorePair(Floats(), rotate(Floats(), i), rotate(Floats(), i + kLanes<Floats>), head + i);
+    StorePair(Floats(), {rotate(Floats(), i), rotate(Floats(), i + kLanes<Floats>)}, head + i);
   }
   ForEachVector<2>(Floats(), i, width,
-                   [&](auto d, int64_t j) HWY_ATTR { StoreNarrow(d, rotate(d, j), head + j); });
+                   [&](auto d, int64_t j) FERRULE_INLINE { StoreNarrow(d, rotate(d, j), head + j); });
 }
 
 // Rotates each row of `heads`. The angles advance by `angle_step` from one row to the next.
@@ -167,7 +167,7 @@ class Rotator {
     const RotaryParams::Table& table = params_.table;
     const Matrix whole = {table.data, table.dtype, table.row_stride, table.stride};
     const Matrix row = Gather(whole.At(position, 0), 1, params_.width, staging_.In(scratch));
-    WithFloatingType(table.dtype, [&]<class T>(T) HWY_ATTR {
+    WithFloatingType(table.dtype, [&]<class T>(T) FERRULE_INLINE {
       ReadAngles(params_, row.Row<const T>(0), AnglesOf(token, scratch));
     });
   }
@@ -179,7 +179,7 @@ class Rotator {
     for (int64_t first = 0; first < count; first += at_once) {
       const int64_t part = std::min(at_once, count - first);
       const Matrix dense = Gather(rows.At(first, 0), part, params_.width, staging_.In(scratch));
-      WithDataType(rows.dtype, [&]<class T>(T) HWY_ATTR {
+      WithDataType(rows.dtype, [&]<class T>(T) FERRULE_INLINE {
         RotateRows<T>(dense, part, params_.width, params_.is_neox, angles, angle_step);
       });
       Scatter(dense, rows.At(first, 0), part, params_.width);
@@ -220,8 +220,7 @@ void RotaryEmbedding(const Context& context, const RotaryParams& params) {
   if (params.width == 0) return;
   const Rotator rotator(params);
   Team(context, rotator.job()).Run([&](Worker& worker) HWY_ATTR {
-    worker.ForEachItem([&](int64_t index)
-                           HWY_ATTR { rotator.RotateGroup(index, worker.scratch()); });
+    worker.ForEachItem([&](int64_t index) HWY_ATTR { rotator.RotateGroup(index, worker.scratch()); });
   });
 }
 

@@ -1,23 +1,135 @@
+// Shares the tiles of cpu_plan.h among threads.
+#include <algorithm>
+
 #include "backends/cpu/kernels.h"
-#include "ops/softmax/softmax.h"
+#include "backends/cpu/parallel.h"
+#include "ops/softmax/cpu_plan.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/softmax/cpu.cc"
 #include <hwy/foreach_target.h>
 
-#include "ops/softmax/cpu_columns-inl.h"
-#include "ops/softmax/cpu_rows-inl.h"
+#include "ops/softmax/cpu_worker-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class Lane>
+class StatisticsLayout {
+ public:
+  StatisticsLayout(const SoftmaxPlan& plan, ScratchLayout& scratch)
+      : count_(plan.segments * plan.padded_rows), all_(scratch.Add<Lane>(3 * count_)) {}
+
+  Statistics<Lane> In(std::byte* scratch) const {
+    Lane* first = all_.In(scratch);
+    return {first, first + count_, first + 2 * count_};
+  }
+
+ private:
+  int64_t count_;
+  ScratchLayout::Array<Lane> all_;
+};
+
+// Gives each thread whole blocks. It writes each one while it exponentiates its next.
+template <class Precision>
+void ShareBlocks(const Context& context, const SoftmaxPlan& plan) {
+  using Lane = typename Precision::Lane;
+  ScratchLayout scratch;
+  const StatisticsLayout<Lane> statistics(plan, scratch);
+  const auto exponentials = scratch.Add<Lane>(plan.segments * plan.tile_elements());
+  const typename TileWorker<Precision>::Layout layout(plan, scratch);
+  Team team(context, {.items = plan.blocks,
+                      .item_cost = plan.segments * plan.tile_elements(),
+                      .worker_bytes = scratch.bytes()});
+  team.Run([&](Worker& worker) HWY_ATTR {
+    std::byte* own = worker.scratch();
+    TileWorker<Precision> tiles(plan, layout, own,
+                                {statistics.In(own), exponentials.In(own), plan.tile_elements()});
+    RowBlock unwritten = kNoBlock;
+    RowBlock next = kNoBlock;
+    int64_t next_index = -1;
+    worker.ForEachItem([&](int64_t index) HWY_ATTR {
+      const RowBlock block = index == next_index ? next : plan.Block(index);
+      next_index = index + 1;
+      next = next_index < plan.blocks ? plan.Block(next_index) : kNoBlock;
+      const int64_t last = plan.segments - 1;
+      for (int64_t segment = 0; segment < last; ++segment) {
+        tiles.Step(unwritten, block, segment, {unwritten, segment + 1}, {block, segment + 1});
+      }
+      tiles.Step(unwritten, block, last, {block, 0}, {next, 0});
+      FindFactors(plan, block.rows, statistics.In(own));
+      unwritten = block;
+    });
+    for (int64_t segment = 0; unwritten.rows > 0 && segment < plan.segments; ++segment) {
+      tiles.Step(unwritten, kNoBlock, segment, {kNoBlock, 0}, {kNoBlock, 0});
+    }
+  });
+}
+
+// For few, long rows: all threads share the segments of one block at a time.
+template <class Precision>
+void ShareSegments(const Context& context, const SoftmaxPlan& plan, bool keeps_exponentials) {
+  using Lane = typename Precision::Lane;
+  ScratchLayout shared;
+  ScratchLayout own;
+  const StatisticsLayout<Lane> statistics(plan, shared);
+  const auto exponentials = keeps_exponentials
+                                ? shared.Add<Lane>(plan.segments * plan.tile_elements())
+                                : own.Add<Lane>(plan.tile_elements());
+  const typename TileWorker<Precision>::Layout layout(plan, own);
+  Team team(context, {.items = plan.segments,
+                      .item_cost = plan.tile_elements(),
+                      .worker_bytes = own.bytes(),
+                      .shared_bytes = shared.bytes()});
+  const auto run = [&](const RowBlock& written, const RowBlock& read) HWY_ATTR {
+    team.Run([&](Worker& worker) HWY_ATTR {
+      TileWorker<Precision> tiles(
+          plan, layout, worker.scratch(),
+          {statistics.In(team.shared_scratch()),
+           exponentials.In(keeps_exponentials ? team.shared_scratch() : worker.scratch()),
+           keeps_exponentials ? plan.tile_elements() : 0});
+      worker.ForEachItem([&](int64_t segment) HWY_ATTR {
+        const int64_t next = std::min(segment + 1, plan.segments - 1);
+        if (!keeps_exponentials && written.rows > 0) {
+          tiles.Step(kNoBlock, written, segment, {written, segment}, {written, next});
+        }
+        tiles.Step(written, read, segment, {written, next}, {read, next});
+      });
+    });
+  };
+  RowBlock unwritten = kNoBlock;
+  for (int64_t index = 0; index < plan.blocks; ++index) {
+    const RowBlock block = plan.Block(index);
+    if (!keeps_exponentials && index > 0) run(std::exchange(unwritten, kNoBlock), kNoBlock);
+    run(unwritten, block);
+    FindFactors(plan, block.rows, statistics.In(team.shared_scratch()));
+    unwritten = block;
+  }
+  run(unwritten, kNoBlock);
+}
+
+template <class Precision>
+void SoftmaxWith(const Context& context, const SoftmaxParams& params) {
+  const SoftmaxPlan plan(params, kLanes<hn::ScalableTag<typename Precision::Lane>>);
+  if (plan.segments > 1) {
+    const bool fits = plan.block_rows * params.length <= kMostKeptElements;
+    const int64_t threads =
+        Team::SizeFor(context, {.items = plan.segments, .item_cost = plan.tile_elements()});
+    const bool leaves_threads_idle = RoundUp(plan.blocks, threads) * 4 > plan.blocks * 5;
+    if (!fits || leaves_threads_idle) return ShareSegments<Precision>(context, plan, fits);
+  }
+  ShareBlocks<Precision>(context, plan);
+}
+
+}  // namespace
 
 void Softmax(const Context& context, const SoftmaxParams& params) {
-  WithExpPrecision(params.operands[SoftmaxParams::kInput].dtype,
-                   params.operands[SoftmaxParams::kOut].dtype,
-                   [&]<class Precision>(Precision) HWY_ATTR {
-                     if (SuitsColumns(params)) return SoftmaxAcrossRows<Precision>(context, params);
-                     SoftmaxAlongRows<Precision>(context, params);
-                   });
+  const DType input = params.operands[SoftmaxParams::kInput].dtype;
+  const DType out = params.operands[SoftmaxParams::kOut].dtype;
+  if (input == FERRULE_F64 || out == FERRULE_F64) return SoftmaxWith<ExpForF64>(context, params);
+  if (out == FERRULE_F32) return SoftmaxWith<ExpForF32>(context, params);
+  SoftmaxWith<ExpFor16Bits>(context, params);
 }
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE

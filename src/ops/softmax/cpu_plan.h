@@ -1,14 +1,19 @@
-// How the CPU's row kernel cuts its work. A block is some consecutive rows; a segment is some of
-// their columns; a tile is one segment of one block.
+// How the CPU cuts up a softmax. A block is some neighbouring rows, a segment is a stretch of the
+// softmax axis, and a tile is one segment of one block.
 //
-// Segments depend on the row length alone, and each has its own maximum and sum, merged in order.
-// So a row's bits do not depend on strides or threads.
+// Each segment has its own maximum and sum, merged in order. So the input is read from memory once,
+// and since segments do not depend on the threads, neither do the result's bits.
+//
+// Kernels see a tile as lines that are dense in memory. Usually a line is a row, and vectors run
+// along it. If the axis is not the innermost, or rows are very short, a line holds one
+// element of each row, and vectors run across the rows.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "backends/cpu/copy.h"
+#include "backends/cpu/scratch.h"
 #include "ops/softmax/softmax.h"
 
 namespace ferrule::cpu {
@@ -19,29 +24,42 @@ struct RowBlock {
   int64_t offsets[SoftmaxParams::kRoles];
 };
 
-// The most that a thread holds between passes. Longer rows are exponentiated twice instead.
-inline constexpr int64_t kMostKeptBytes = int64_t{4} << 20;
+struct TileShape {
+  int64_t lines;
+  int64_t width;
+};
 
-class RowPlan {
+// The most exponentials that are kept until their sum is known. Past that they are computed twice.
+inline constexpr int64_t kMostKeptElements = int64_t{1} << 20;
+
+class SoftmaxPlan {
  public:
   using Role = SoftmaxParams::Role;
+  using enum SoftmaxParams::Role;
 
-  RowPlan(const SoftmaxParams& softmax, int64_t lanes) : params(softmax) {
-    if (params.length > kLongestSegment) {
-      const int64_t even_share = CeilDiv(params.length, CeilDiv(params.length, kLongestSegment));
-      segment_length = RoundUp(even_share, kSegmentMultiple);
+  SoftmaxPlan(const SoftmaxParams& softmax, int64_t lanes) : params(softmax), across(RunsAcross()) {
+    // Across rows a segment is summed term by term, and so is kept short.
+    const int64_t longest = !across ? kLongestLine : SizeOf(RowsOf(kOut).dtype) > 2 ? 16 : 32;
+    if (params.length > longest) {
+      segment_length = EvenShare(params.length, longest, across ? 1 : kLineMultiple);
       segments = CeilDiv(params.length, segment_length);
     }
-    pitch = RoundUp(segment_length, lanes);
     const int64_t run = params.rows.inner().length;
     if (run > 1) {
-      block_rows = std::clamp<int64_t>(std::max(kTileElements / pitch, RowsInCacheLine()), 1, run);
+      block_rows = std::min(run, across ? RowsAcross(run) : RowsAlong(lanes));
       blocks_per_run = CeilDiv(run, block_rows);
       blocks = params.rows.count / run * blocks_per_run;
     }
+    pitch = RoundUp(across ? block_rows : segment_length, lanes);
+    tile_lines = across ? segment_length : block_rows;
+    padded_rows = RoundUp(block_rows, across ? 2 * lanes : 1);
+    for (int role = 0; role < kRoles; ++role) {
+      Matrix& lines = lines_[role] = RowsOf(static_cast<Role>(role));
+      if (across) std::swap(lines.row_stride, lines.stride);
+    }
   }
 
-  // Blocks stay within one run of the innermost axis, so their rows are evenly spaced.
+  // Blocks stay within one run of the innermost outer axis, so their rows are evenly spaced.
   RowBlock Block(int64_t index) const {
     const int64_t run = params.rows.inner().length;
     const int64_t runs_before = index < blocks_per_run ? 0 : index / blocks_per_run;
@@ -53,47 +71,87 @@ class RowPlan {
     return block;
   }
 
-  int64_t Columns(int64_t segment) const {
-    return std::min(segment_length, params.length - segment * segment_length);
+  TileShape Shape(const RowBlock& block, int64_t segment) const {
+    const int64_t length = std::min(segment_length, params.length - segment * segment_length);
+    if (block.rows == 0) return {0, 0};
+    return across ? TileShape{length, block.rows} : TileShape{block.rows, length};
+  }
+
+  // How many of a line's elements take part in a causal softmax.
+  int64_t VisibleWidth(const RowBlock& block, int64_t segment, int64_t line) const {
+    if (line >= block.rows) return 0;
+    const int64_t visible = params.VisibleColumns((block.first_row + line) % params.queries);
+    return std::clamp<int64_t>(visible - segment * segment_length, 0, Shape(block, segment).width);
   }
 
   bool Has(Role role) const { return params.operands[role].data != nullptr; }
 
-  Matrix Operand(Role role) const {
+  // As lines.
+  const Matrix& Operand(Role role) const { return lines_[role]; }
+
+  [[gnu::always_inline]] Matrix Tile(Role role, const RowBlock& block, int64_t segment) const {
+    const Matrix& lines = lines_[role];
+    const int64_t start = segment * segment_length * params.operands[role].stride;
+    return {lines.data + (block.offsets[role] + start) * SizeOf(lines.dtype), lines.dtype,
+            lines.row_stride, lines.stride};
+  }
+
+  int64_t tile_elements() const { return tile_lines * pitch; }
+
+  const SoftmaxParams& params;
+  bool across;
+  int64_t segment_length = params.length;
+  int64_t segments = 1;
+  int64_t block_rows = 1;
+  int64_t blocks_per_run = 1;
+  int64_t blocks = 1;
+  int64_t tile_lines;
+  int64_t pitch;        // Between the lines of a tile in scratch.
+  int64_t padded_rows;  // Between one segment's maxima, sums or factors and the next one's.
+
+ private:
+  // A tile's input, exponentials and output, and the next input, fit the first-level cache.
+  static constexpr int64_t kTileElements = 4096;
+  static constexpr int64_t kLongestLine = 2048;
+  static constexpr int64_t kLineMultiple = 32;
+  // Lines narrower than this waste memory bandwidth.
+  static constexpr int64_t kWideLine = 256;
+  static constexpr int64_t kShortRow = 20;
+
+  // The part length that cuts `total` evenly into as few parts as `most` allows.
+  static int64_t EvenShare(int64_t total, int64_t most, int64_t multiple) {
+    return RoundUp(CeilDiv(total, CeilDiv(total, most)), multiple);
+  }
+
+  Matrix RowsOf(Role role) const {
     const SoftmaxParams::Operand& operand = params.operands[role];
     return {operand.data, operand.dtype, params.rows.inner().strides[role], operand.stride};
   }
 
-  Matrix TileOf(Role role, const RowBlock& block, int64_t segment) const {
-    Matrix matrix = Operand(role);
-    matrix.data += block.offsets[role] * SizeOf(matrix.dtype);
-    return matrix.At(0, segment * segment_length);
+  bool RunsAcross() const {
+    const int64_t run = params.rows.inner().length;
+    if (!params.plain) return false;
+    if (params.length < kShortRow && run >= kShortRow) return true;
+    return run >= kLineMultiple && RowsOf(kInput).is_transposed() && !RowsOf(kOut).has_dense_rows();
   }
 
-  int64_t tile_elements() const { return block_rows * pitch; }
+  int64_t RowsAcross(int64_t run) const {
+    const int64_t wanted = std::max(kTileElements / segment_length, kWideLine);
+    const int64_t kept = std::max(kMostKeptElements / params.length, kLineMultiple);
+    return EvenShare(run, std::min(wanted, kept) / kLineMultiple * kLineMultiple, kLineMultiple);
+  }
 
-  const SoftmaxParams& params;
-  int64_t segment_length = params.length;
-  int64_t segments = 1;
-  int64_t pitch;
-  int64_t block_rows = 1;
-  int64_t blocks_per_run = 1;
-  int64_t blocks = 1;
-
- private:
-  static constexpr int64_t kTileElements = 2048;
-  static constexpr int64_t kLongestSegment = 2048;
-  static constexpr int64_t kSegmentMultiple = 128;
-
-  // A transposed operand is read or written in whole cache lines only if a block has this many.
-  int64_t RowsInCacheLine() const {
-    int64_t rows = 1;
-    for (int role = 0; role < SoftmaxParams::kRoles; ++role) {
-      const Matrix matrix = Operand(static_cast<Role>(role));
-      if (matrix.is_transposed()) rows = std::max(rows, 64 / SizeOf(matrix.dtype));
+  int64_t RowsAlong(int64_t lanes) const {
+    int64_t rows = std::max<int64_t>(kTileElements / RoundUp(segment_length, lanes), 1);
+    for (const Role role : {kInput, kMask, kBias, kOut}) {
+      // With fewer, a transposed operand would be fetched for part of each cache line.
+      const Matrix matrix = RowsOf(role);
+      if (matrix.is_transposed()) rows = std::max(rows, kCacheLine / SizeOf(matrix.dtype));
     }
     return rows;
   }
+
+  Matrix lines_[kRoles];
 };
 
 }  // namespace ferrule::cpu

@@ -1,6 +1,6 @@
-// The three passes of softmax over a tile of rows that fits the first-level cache: read,
-// exponentiate, write. They meet in f32 (or f64), so each is compiled once a type, not once for
-// each combination of types.
+// The loop in which softmax spends its time. It exponentiates one tile into scratch while it writes
+// the tile before out of that same scratch, and fetches the tile after. The exponential is bound by
+// its latency, so the rest comes almost free.
 #if defined(FERRULE_SOFTMAX_CPU_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_SOFTMAX_CPU_TILE_INL_H_
 #undef FERRULE_SOFTMAX_CPU_TILE_INL_H_
@@ -8,135 +8,168 @@
 #define FERRULE_SOFTMAX_CPU_TILE_INL_H_
 #endif
 
-#include <algorithm>
-#include <limits>
+#include <hwy/cache_control.h>
 
-#include "backends/cpu/copy.h"
+#include <algorithm>
+
 #include "backends/cpu/dropout-inl.h"
-#include "backends/cpu/exp-inl.h"
-#include "backends/cpu/traffic-inl.h"
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/streamer-inl.h"
+#include "ops/softmax/cpu_statistics-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
+enum class Direction : uint8_t { kAlong, kAlongWithDropout, kAcross };
+
+// Some lines of a tile in an operand. A width of 0 means none.
+struct Lines {
+  Matrix now;
+  Matrix next;  // The same lines of the next tile, to be prefetched.
+  int64_t width;
+};
+
 template <class Lane>
-struct Tile {
-  Lane* values;  // Rows are aligned, and padded to whole vectors.
+struct TilePass {
+  Lines read;
+  Lines written;
+  Lane* exponentials;
   int64_t pitch;
-  int64_t rows;
-  int64_t columns;
-  const int32_t* visible;  // For each row, how many columns take part. The others become 0.
+  Statistics<Lane> statistics;  // The maxima and sums are of `read`, the factors of `written`.
+  Lane* partial_sums;  // Along rows: a vector for each line.
+  KeepMask::Lines keep;
+  Streamer* streamer;  // Has an earlier tile to send to memory meanwhile. May be null.
 };
 
-// What the exponential pass does for the passes around it.
-struct Background {
-  // It takes a step for each so many elements.
-  static constexpr int64_t kPeriod = 128;
+// A line's share of the statistics: one value along a row, or one a lane across rows.
+template <class D, bool kAcross>
+class LineStatistics {
+ public:
+  using Lane = hn::TFromD<D>;
 
-  HWY_INLINE void Step() {
-    for (int i = 0; i < fetching; ++i) prefetchers[i].Step(kPeriod);
-    if (stream_step != 0) streamer.Step(stream_step);
-  }
+  LineStatistics(const Statistics<Lane>& tile, int64_t line)
+      : largest_(hn::Set(D(), tile.maxima[line])), factor_(hn::Set(D(), tile.factors[line])) {}
 
-  void Fetch(const Matrix& tile, int64_t rows, int64_t columns) {
-    prefetchers[fetching++].Start(tile, rows, columns);
-  }
+  HWY_INLINE hn::Vec<D> Largest(int64_t /*i*/) const { return largest_; }
+  HWY_INLINE hn::Vec<D> Factor(int64_t /*i*/) const { return factor_; }
+  HWY_INLINE void Add(int64_t /*i*/, hn::Vec<D> v) { part_ = hn::Add(part_, v); }
+  HWY_INLINE void AddPair(int64_t i, VectorPair<D> pair) { Add(i, hn::Add(pair.low, pair.high)); }
+  // Keeps the rounding error of the sum from growing with the line.
+  HWY_INLINE void Settle() { AddCompensated(std::exchange(part_, hn::Zero(D())), sum_, lost_); }
+  HWY_INLINE void Finish(Lane* sum) { hn::Store(hn::Add(sum_, hn::Add(part_, lost_)), D(), sum); }
 
-  Prefetcher prefetchers[4];
-  int fetching = 0;
-  Streamer streamer;
-  int64_t stream_step = 0;
+ private:
+  hn::Vec<D> largest_;
+  hn::Vec<D> factor_;
+  hn::Vec<D> part_ = hn::Zero(D());
+  hn::Vec<D> sum_ = hn::Zero(D());
+  hn::Vec<D> lost_ = hn::Zero(D());
 };
 
-// Sets the tile to `from`, or adds `from` to it, and finds each row's maximum. That is never below
-// the lowest finite value, so a row of -inf has exponentials of 0 rather than NaN.
-template <bool kAdd, class T, class Lane>
-HWY_NOINLINE void ReadTile(const Matrix from, const Tile<Lane> tile, Lane* maxima) {
-  const hn::ScalableTag<Lane> d;
-  const auto padding = hn::Set(d, -std::numeric_limits<Lane>::infinity());
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    Lane* values = tile.values + row * tile.pitch;
-    auto largest = hn::Set(d, std::numeric_limits<Lane>::lowest());
-    auto other_largest = largest;
-    ReadRow(d, from.Row<const T>(row), tile.visible[row], padding, [&](int64_t i, auto v) HWY_ATTR {
-      if constexpr (kAdd) v = hn::Add(hn::Load(d, values + i), v);
-      hn::Store(v, d, values + i);
-      other_largest = std::exchange(largest, hn::Max(other_largest, v));
-    });
-    maxima[row] = hn::ReduceMax(d, hn::Max(largest, other_largest));
+template <class D>
+class LineStatistics<D, true> {
+ public:
+  using Lane = hn::TFromD<D>;
+
+  LineStatistics(const Statistics<Lane>& tile, int64_t /*line*/) : tile_(tile) {}
+
+  HWY_INLINE hn::Vec<D> Largest(int64_t i) const { return hn::LoadU(D(), tile_.maxima + i); }
+  HWY_INLINE hn::Vec<D> Factor(int64_t i) const { return hn::LoadU(D(), tile_.factors + i); }
+  HWY_INLINE void Add(int64_t i, hn::Vec<D> v) {
+    hn::StoreU(hn::Add(hn::LoadU(D(), tile_.sums + i), v), D(), tile_.sums + i);
+  }
+  HWY_INLINE void AddPair(int64_t i, VectorPair<D> pair) {
+    Add(i, pair.low);
+    Add(i + kLanes<D>, pair.high);
+  }
+  HWY_INLINE void Settle() {}
+  HWY_INLINE void Finish(Lane* /*sum*/) {}
+
+ private:
+  Statistics<Lane> tile_;
+};
+
+template <class D, class T>
+HWY_INLINE void PrefetchPair(D /*d*/, uintptr_t line, int64_t i) {
+  for (int64_t byte = 0; byte < int64_t{2 * kLanes<D> * sizeof(T)}; byte += kCacheLine) {
+    hwy::Prefetch(reinterpret_cast<const char*>(line + i * sizeof(T) + byte));  // NOLINT(*-to-ptr)
   }
 }
 
-// Replaces each value with exp(value - its row's maximum), and sums each row.
-template <class Precision, class Lane>
-HWY_NOINLINE void ExponentiateTile(const Tile<Lane> tile, const Lane* maxima, Lane* sums,
-                                   Background& background) {
-  const hn::ScalableTag<Lane> d;
-  constexpr int64_t kN = kLanes<decltype(d)>;
-  int64_t owed = 0;
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    Lane* values = tile.values + row * tile.pitch;
-    const int64_t count = tile.visible[row];
-    const auto largest = hn::Set(d, maxima[row]);
-    const auto exponentiate = [&](int64_t i) HWY_ATTR {
-      const auto v = ExpOfNonPositive<Precision>(d, hn::Sub(hn::Load(d, values + i), largest));
-      hn::Store(v, d, values + i);
-      return v;
+// Runs lines [first, end) of the pass.
+template <class Precision, Direction kDirection, class In, class Out>
+HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, int64_t first,
+                              int64_t end) {
+  using Lane = typename Precision::Lane;
+  using D = hn::ScalableTag<Lane>;
+  const D d;
+  constexpr int64_t kN = kLanes<D>;
+  constexpr int64_t kPair = 2 * kN;
+  constexpr int64_t kPeriod = (sizeof(Out) > 2 ? 8 : 16) * kPair;
+
+  const Lines read = pass.read;
+  const Lines written = pass.written;
+  const Statistics<Lane> tile_statistics = pass.statistics;
+  Streamer* const streamer = pass.streamer;
+  const int64_t pairs_end = read.width & -kPair;
+  const int64_t both_end = std::min(pairs_end, written.width & -kPair);
+  for (int64_t line = first; line < end; ++line) {
+    const In* in = read.now.Row<const In>(line);
+    Out* out = written.now.Row<Out>(line);
+    Lane* kept = pass.exponentials + line * pass.pitch;
+    const int16_t* keep = pass.keep.first + line * pass.keep.pitch;
+    LineStatistics<D, kDirection == Direction::kAcross> statistics(tile_statistics, line);
+
+    // The mask applies before the factor, so that a NaN row is NaN throughout.
+    const auto probability = [&](int64_t i) FERRULE_INLINE {
+      auto v = hn::LoadU(d, kept + i);
+      if constexpr (kDirection == Direction::kAlongWithDropout) v = ApplyKeepMask(d, v, keep + i);
+      return hn::Mul(v, statistics.Factor(i));
     };
-    auto sum = hn::Zero(d);
-    auto lost = hn::Zero(d);
+    const auto prefetch = [&](int64_t i) FERRULE_INLINE {
+      PrefetchPair<D, Out>(d, read.next.Address<Out>(line), i);
+      PrefetchPair<D, Out>(d, written.next.Address<Out>(line), i);
+    };
+    const auto exponentiate = [&]<size_t kCount>(int64_t i, hn::Vec<D>(&x)[kCount]) FERRULE_INLINE {
+      for (size_t k = 0; k < kCount; ++k) x[k] = hn::Sub(x[k], statistics.Largest(i + k * kN));
+      ExpOfNonPositive<Precision>(d, x);
+      for (size_t k = 0; k < kCount; ++k) hn::Store(x[k], d, kept + i + k * kN);
+    };
+
+    // The end of the write goes first, before new exponentials replace those that it needs.
+    if (both_end < written.width) WriteRow<Range::kModerate>(d, out, both_end, written.width, probability);
+    if (read.width == 0) continue;
+
     int64_t i = 0;
-    for (; i + Background::kPeriod <= count; i += Background::kPeriod) {
-      background.Step();
-      auto part = hn::Zero(d);
-      HWY_UNROLL(2)
-      for (int64_t j = i; j < i + Background::kPeriod; j += 2 * kN) {
-        part = hn::Add(part, hn::Add(exponentiate(j), exponentiate(j + kN)));
+    for (;;) {
+      const int64_t stop = std::min(i + kPeriod, pairs_end);
+      if (streamer != nullptr) streamer->Step((stop - i) * sizeof(Out));
+      for (; i < stop; i += kPair) {
+        prefetch(i);
+        // Loads go before stores, which they would wait for if the addresses looked alike.
+        hn::Vec<D> x[2] = {LoadWide(d, in + i), LoadWide(d, in + i + kN)};
+        if (HWY_LIKELY(i < both_end)) {
+          StorePair<Range::kModerate>(d, {probability(i), probability(i + kN)}, out + i);
+        }
+        exponentiate(i, x);
+        statistics.AddPair(i, {x[0], x[1]});
       }
-      AddCompensated(part, sum, lost);
+      if (i == pairs_end) break;
+      if constexpr (sizeof(Out) > 2) statistics.Settle();
     }
-    owed += count - i;
-    for (; i < count; i += kN) lost = hn::Add(lost, exponentiate(i));
-    sums[row] = hn::ReduceSum(d, hn::Add(sum, lost));
-    if (owed >= Background::kPeriod) {
-      owed -= Background::kPeriod;
-      background.Step();
+    if (i < read.width) {
+      prefetch(i);
+      const auto is_inside = hn::FirstN(d, ((read.width - 1) & (kN - 1)) + 1);
+      if (read.width - i > kN) {
+        hn::Vec<D> x[2] = {LoadWide(d, in + i), LoadLast(d, in, i + kN, read.width)};
+        exponentiate(i, x);
+        statistics.AddPair(i, {x[0], hn::IfThenElseZero(is_inside, x[1])});
+      } else {
+        hn::Vec<D> x[1] = {LoadLast(d, in, i, read.width)};
+        exponentiate(i, x);
+        statistics.Add(i, hn::IfThenElseZero(is_inside, x[0]));
+      }
     }
-  }
-}
-
-struct KeptElements {
-  const int16_t* mask;  // Null means all.
-  int64_t pitch;
-};
-
-// Writes each row times its factor. The mask applies first, so a NaN row is NaN throughout.
-template <bool kDropout, class T, class Lane>
-HWY_NOINLINE void WriteTile(const Tile<Lane> tile, const Lane* factors, const KeptElements kept,
-                            const Matrix to) {
-  const hn::ScalableTag<Lane> d;
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    const Lane* values = tile.values + row * tile.pitch;
-    const int64_t count = tile.visible[row];
-    const auto factor = hn::Set(d, factors[row]);
-    T* out = to.Row<T>(row);
-    WriteRow(d, out, count, [&](int64_t i) HWY_ATTR {
-      auto v = hn::LoadU(d, values + i);
-      if constexpr (kDropout) v = ApplyKeepMask(d, v, kept.mask + row * kept.pitch + i);
-      return hn::Mul(v, factor);
-    });
-    if (count < tile.columns) hwy::ZeroBytes(out + count, (tile.columns - count) * sizeof(T));
-  }
-}
-
-// Like WithFloatingType, but compiles no case that narrows on the way in.
-template <class Lane, class Visit>
-HWY_INLINE void WithTypeNoWiderThan(DType dtype, const Visit& visit) {
-  if constexpr (std::is_same_v<Lane, double>) {
-    WithFloatingType(dtype, visit);
-  } else {
-    WithDataType(dtype, visit);
+    statistics.Finish(pass.partial_sums + line * kN);
   }
 }
 

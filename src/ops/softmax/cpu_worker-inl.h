@@ -1,0 +1,275 @@
+// One thread's handling of tiles: it brings masks, biases, other types and odd strides into the
+// one form that the tile loop takes, and its results back out.
+#if defined(FERRULE_SOFTMAX_CPU_WORKER_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef FERRULE_SOFTMAX_CPU_WORKER_INL_H_
+#undef FERRULE_SOFTMAX_CPU_WORKER_INL_H_
+#else
+#define FERRULE_SOFTMAX_CPU_WORKER_INL_H_
+#endif
+
+#include <optional>
+
+#include "ops/softmax/cpu_tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::cpu::HWY_NAMESPACE {
+
+// Sets the tile in scratch to `from`, or adds `from` to it.
+template <bool kAdd, class T, class Lane>
+HWY_NOINLINE void Accumulate(const Matrix& from, const Matrix& tile, const TileShape shape) {
+  const hn::ScalableTag<Lane> d;
+  for (int64_t line = 0; line < shape.lines; ++line) {
+    Lane* sum = tile.Row<Lane>(line);
+    ReadRow(d, from.Row<const T>(line), shape.width, hn::Zero(d), [&](int64_t i, auto v) FERRULE_INLINE {
+      hn::Store(kAdd ? hn::Add(hn::Load(d, sum + i), v) : v, d, sum + i);
+    });
+  }
+}
+
+// Where a block's exponentials and statistics wait to be written.
+template <class Lane>
+struct BlockState {
+  Statistics<Lane> statistics;
+  Lane* exponentials;
+  int64_t tile_step;  // Between tiles in `exponentials`. 0 if only the latest is kept.
+};
+
+inline constexpr RowBlock kNoBlock = {};
+
+struct TileIndex {
+  const RowBlock& block;
+  int64_t segment;
+};
+
+template <class Precision>
+class TileWorker {
+ public:
+  using Lane = typename Precision::Lane;
+  using enum SoftmaxParams::Role;
+  static constexpr int64_t kN = kLanes<hn::ScalableTag<Lane>>;
+
+  struct Layout {
+    Layout(const SoftmaxPlan& plan, ScratchLayout& scratch)
+        : partials(scratch.Add<Lane>(plan.across ? 0 : RoundUp(plan.tile_lines, kN) * kN)),
+ scaled_factors(scratch.Add<Lane>(plan.padded_rows)),
+          gathered(scratch.Add<std::byte>(plan.tile_elements() * sizeof(double))),
+          scores(scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))),
+          outgoing{scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane)),
+                   scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))},
+          keep(scratch.Add<int16_t>(
+              plan.params.dropout.active ? KeepMask::Room(plan.tile_lines, plan.pitch) : 0)) {}
+
+    ScratchLayout::Array<Lane> partials;
+ ScratchLayout::Array<Lane> scaled_factors;
+    ScratchLayout::Array<std::byte> gathered;
+    ScratchLayout::Array<std::byte> scores;
+    ScratchLayout::Array<std::byte> outgoing[2];
+    ScratchLayout::Array<int16_t> keep;
+  };
+
+  TileWorker(const SoftmaxPlan& plan, const Layout& layout, std::byte* scratch,
+             const BlockState<Lane>& state)
+      : plan_(plan), params_(plan.params), layout_(layout), scratch_(scratch), state_(state) {
+    const Matrix input = plan.Operand(kInput);
+    const Matrix out = plan.Operand(kOut);
+    converts_ = plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype;
+    const bool dense_tiles = plan.tile_lines == 1 || out.row_stride == (plan.across ? plan.block_rows : plan.segment_length);
+    streams_ = params_.rows.count * params_.length * SizeOf(out.dtype) >= kStreamingBytes &&
+               out.data != input.data && out.has_dense_rows() && dense_tiles;
+    if (params_.dropout.active) keep_mask_.emplace(params_.dropout);
+    pass_.read.now = pass_.written.now = {};
+    pass_.read.next = pass_.written.next = {};
+    pass_.pitch = plan.pitch;
+    pass_.partial_sums = layout.partials.In(scratch);
+    pass_.streamer = streams_ ? &streamer_ : nullptr;
+  }
+
+  ~TileWorker() {
+    if (!streams_) return;
+    streamer_.Finish();
+    hwy::FlushStream();
+  }
+
+  TileWorker(const TileWorker&) = delete;
+  TileWorker& operator=(const TileWorker&) = delete;
+
+  // Writes a segment of one block, and exponentiates that segment of another in its place. Either
+  // block may be empty. The next tiles are only prefetched.
+  void Step(const RowBlock& written, const RowBlock& read, int64_t segment, TileIndex next_written,
+            TileIndex next_read) {
+    pass_.exponentials = state_.exponentials + segment * state_.tile_step;
+    pass_.statistics = state_.statistics + segment * plan_.padded_rows;
+    pass_.keep = {};
+    if (written.rows > 0) {
+      if (plan_.Has(kProbabilities)) Write(kProbabilities, written, kNoBlock, segment);
+      if (keep_mask_) PrepareDropout(written, segment);
+    }
+    if (read.rows > 0) {
+      PrepareScores(read, segment);
+      pass_.read.next = Prefetchable(kInput, next_read);
+      pass_.written.next = streams_ ? pass_.read.next : Prefetchable(kOut, next_written);
+    }
+    if (written.rows == 0) {
+      Run(written, read, segment);
+    } else if (streams_) {
+      Stream(written, read, segment);
+    } else {
+      Write(kOut, written, read, segment);
+    }
+    if (plan_.across) return;
+    ReduceLines(pass_.partial_sums, read.rows, pass_.statistics.sums,
+                [](auto a, auto b) FERRULE_INLINE { return hn::Add(a, b); });
+  }
+
+ private:
+  HWY_INLINE Matrix Prefetchable(SoftmaxParams::Role role, TileIndex tile) const {
+    if (tile.block.rows > 0 && plan_.Operand(role).has_dense_rows()) {
+      return plan_.Tile(role, tile.block, tile.segment);
+    }
+    return {reinterpret_cast<std::byte*>(state_.exponentials), FERRULE_U8, 0, 1};
+  }
+
+  // Calls visit(In(), Out()) with the types in which the tile loop reads and writes.
+  template <class Visit>
+  HWY_INLINE void WithTypes(const Visit& visit) const {
+    const DType out = params_.operands[kOut].dtype;
+    if constexpr (std::is_same_v<Lane, double>) {
+      WithFloatingType(out, [&](auto type) FERRULE_INLINE { visit(Lane(), type); });
+    } else if constexpr (std::is_same_v<Precision, ExpForF32>) {
+      visit(Lane(), Lane());
+    } else {
+      const auto with_out = [&](auto type) FERRULE_INLINE {
+        return converts_ ? visit(Lane(), type) : visit(type, type);
+      };
+      return out == FERRULE_F16 ? with_out(F16()) : with_out(BF16());
+    }
+  }
+
+  void PrepareScores(const RowBlock& block, int64_t segment) {
+    const TileShape shape = plan_.Shape(block, segment);
+    const auto gather = [&](SoftmaxParams::Role role) FERRULE_INLINE {
+      return Gather(plan_.Tile(role, block, segment), shape.lines, shape.width,
+                    layout_.gathered.In(scratch_));
+    };
+    Matrix scores = gather(kInput);
+    if (converts_) {
+      const Matrix input = scores;
+      scores = {layout_.scores.In(scratch_), sizeof(Lane) == sizeof(float) ? FERRULE_F32 : FERRULE_F64, plan_.pitch, 1};
+      WithFloatingType(input.dtype, [&]<class T>(T) FERRULE_INLINE {
+        Accumulate<false, T, Lane>(input, scores, shape);
+      });
+      for (const auto role : {kMask, kBias}) {
+        if (!plan_.Has(role)) continue;
+        const Matrix addend = gather(role);
+        WithFloatingType(addend.dtype, [&]<class T>(T) FERRULE_INLINE {
+          Accumulate<true, T, Lane>(addend, scores, shape);
+        });
+      }
+    }
+    pass_.read.now = scores;
+    Lane* partials = layout_.partials.In(scratch_);
+    WithTypes([&]<class In>(In, auto) FERRULE_INLINE {
+      if (plan_.across) return FindMaximaAcross<In>(scores, shape, pass_.statistics);
+      if (params_.queries == 0) return FindMaximaAlong<In>(scores, shape, partials);
+      for (int64_t line = 0; line < shape.lines; ++line) {
+        const TileShape visible = {1, plan_.VisibleWidth(block, segment, line)};
+        FindMaximaAlong<In>(scores.At(line, 0), visible, partials + line * kN);
+      }
+    });
+    if (plan_.across) return;
+    ReduceLines(partials, shape.lines, pass_.statistics.maxima,
+                [](auto a, auto b) FERRULE_INLINE { return hn::Max(a, b); });
+  }
+
+  void PrepareDropout(const RowBlock& block, int64_t segment) {
+    const TileShape shape = plan_.Shape(block, segment);
+    pass_.keep =
+        keep_mask_->DrawLines(block.first_row * params_.length + segment * plan_.segment_length,
+                              params_.length, shape.lines, shape.width, layout_.keep.In(scratch_));
+    Lane* scaled = layout_.scaled_factors.In(scratch_);
+    const auto scale = static_cast<Lane>(params_.dropout.scale);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      scaled[row] = scale == 0 ? 0 : pass_.statistics.factors[row] * scale;
+    }
+    pass_.statistics.factors = scaled;
+  }
+
+  // Runs lines that all have the same widths.
+  void RunLines(int64_t first, int64_t end, int64_t written_width, int64_t read_width) {
+    if (first == end) return;
+    pass_.written.width = written_width;
+    pass_.read.width = read_width;
+    WithTypes([&]<class In, class Out>(In, Out) FERRULE_INLINE {
+      using enum Direction;
+      if (plan_.across) return RunTilePass<Precision, kAcross, In, Out>(pass_, first, end);
+      // Dropout never narrows f64.
+      if constexpr (sizeof(Lane) == sizeof(float) || sizeof(Out) == sizeof(Lane)) {
+        if (pass_.keep.first != nullptr) {
+          return RunTilePass<Precision, kAlongWithDropout, In, Out>(pass_, first, end);
+        }
+      }
+      RunTilePass<Precision, kAlong, In, Out>(pass_, first, end);
+    });
+  }
+
+  void Run(const RowBlock& written, const RowBlock& read, int64_t segment) {
+    if (params_.queries != 0) return RunCausal(written, read, segment);
+    const TileShape out = plan_.Shape(written, segment);
+    const TileShape in = plan_.Shape(read, segment);
+    const int64_t both = std::min(out.lines, in.lines);
+    RunLines(0, both, out.width, in.width);
+    RunLines(both, out.lines, out.width, 0);
+    RunLines(both, in.lines, 0, in.width);
+  }
+
+  void RunCausal(const RowBlock& written, const RowBlock& read, int64_t segment) {
+    const int64_t width = plan_.Shape(written, segment).width;
+    const Matrix out = pass_.written.now;
+    for (int64_t line = 0; line < std::max(written.rows, read.rows); ++line) {
+      const int64_t visible = plan_.VisibleWidth(written, segment, line);
+      // In case it sees nothing.
+      if (line < read.rows) std::fill_n(pass_.partial_sums + line * kN, kN, 0);
+      RunLines(line, line + 1, visible, plan_.VisibleWidth(read, segment, line));
+      if (line < written.rows) {
+        hwy::ZeroBytes(out.At(line, visible).data, (width - visible) * SizeOf(out.dtype));
+      }
+    }
+  }
+
+  void Write(SoftmaxParams::Role role, const RowBlock& written, const RowBlock& read, int64_t segment) {
+    const TileShape shape = plan_.Shape(written, segment);
+    const Matrix to = plan_.Tile(role, written, segment);
+    pass_.written.now = DenseStandIn(to, shape.width, layout_.outgoing[spare_].In(scratch_));
+    Run(written, read, segment);
+    Scatter(pass_.written.now, to, shape.lines, shape.width);
+  }
+
+  // Writes to scratch, from where the next step streams it out.
+  void Stream(const RowBlock& written, const RowBlock& read, int64_t segment) {
+    const TileShape shape = plan_.Shape(written, segment);
+    const Matrix to = plan_.Tile(kOut, written, segment);
+    std::byte* outgoing = layout_.outgoing[spare_].In(scratch_);
+    pass_.written.now = {outgoing, to.dtype, shape.width, 1};
+    Run(written, read, segment);
+    streamer_.Finish();
+    streamer_.Start(outgoing, to.data, shape.lines * shape.width * SizeOf(to.dtype));
+    spare_ ^= 1;
+  }
+
+  const SoftmaxPlan& plan_;
+  const SoftmaxParams& params_;
+  const Layout& layout_;
+  std::byte* scratch_;
+  BlockState<Lane> state_;
+  bool converts_;
+  bool streams_;
+  int spare_ = 0;  // The outgoing buffer that is not being streamed.
+  TilePass<Lane> pass_;
+  Streamer streamer_;
+  std::optional<KeepMask> keep_mask_;
+};
+
+}  // namespace ferrule::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
