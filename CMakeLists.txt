@@ -3,7 +3,8 @@ project(Ferrule VERSION 0.0.1 DESCRIPTION "Operators for transformer inference a
         LANGUAGES CXX)
 
 option(FERRULE_PYTHON "Build the Python extension" OFF)
-option(FERRULE_CASE_RUNNER "Build the program that replays test cases through the C ABI" OFF)
+option(FERRULE_NATIVE_TESTS "Build the case runner and the C++ tests" OFF)
+option(FERRULE_EXAMPLES "Build the C and C++ examples" OFF)
 option(FERRULE_WERROR "Treat warnings as errors" OFF)
 set(FERRULE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(FERRULE_CPU_TARGETS "AVX3_ZEN4;AVX3;AVX2;NEON_BF16" CACHE STRING
@@ -46,17 +47,22 @@ target_compile_definitions(ferrule PRIVATE
 target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fno-math-errno)
 # The loops are shaped by hand. Each of these passes undoes some of that: it stalls the code between
 # tiles, serialises interleaved steps, or spills the inner loop's constants.
-target_compile_options(ferrule PRIVATE -fno-tree-slp-vectorize
-                       "$<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter;-fno-split-loops;-fno-unswitch-loops>")
-# The pool's threads outlive a dlclose.
+set(FERRULE_GCC_TUNING -fno-tree-slp-vectorize -fno-tree-ter -fno-split-loops -fno-unswitch-loops
+    CACHE STRING "Options that only GCC knows")
+target_compile_options(ferrule PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${FERRULE_GCC_TUNING}>")
+# nodelete: the pool's threads outlive a dlclose. as-needed: a build with one target, as on Arm with
+# GCC 12, needs no libhwy, and the pinned one needs a newer libgcc than that compiler's.
 target_link_options(ferrule PRIVATE
-  LINKER:-z,nodelete LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  LINKER:-z,nodelete LINKER:--as-needed LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(ferrule PROPERTIES SOVERSION 0 INSTALL_RPATH $ORIGIN/ferrule)
 
 include(cmake/Install.cmake)
 if(FERRULE_PYTHON)
   add_subdirectory(bindings)
 endif()
-if(FERRULE_CASE_RUNNER)
+if(FERRULE_NATIVE_TESTS)
   add_subdirectory(tests/native)
+endif()
+if(FERRULE_EXAMPLES)
+  add_subdirectory(examples)
 endif()

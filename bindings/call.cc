@@ -1,6 +1,6 @@
 #include "call.h"
 
-#include <algorithm>
+#include <unistd.h>
 
 #include "dlpack_arrays.h"
 #include "element_types.h"
@@ -17,13 +17,14 @@ bool IsNumpyScalar(nb::handle object, const char* base) {
 }  // namespace
 
 const Tensor& Call::Input(const char* argument, nb::handle object) {
-  const Name name = {op_, argument};
   Tensor& tensor = tensors_[tensor_count_++];
-  if (numpy::Read(name, object, tensor) || torch::Read(name, object, tensor) ||
-      dlpack::Read(name, object, tensor)) {
+  tensor.name = {op_, argument};
+  if ((!torch::IsPlainTensor(object) && numpy::Read(object, tensor)) ||
+      torch::Read(object, tensor) || dlpack::Read(object, tensor)) {
+    has_torch_ |= tensor.kind == Kind::kTorch;
     return tensor;
   }
-  RefuseObject(name, object, "a NumPy array, a PyTorch tensor or another DLPack array");
+  RefuseObject(tensor.name, object, "a NumPy array, a PyTorch tensor or another DLPack array");
 }
 
 const Tensor& Call::Overwrite(const char* argument, const Tensor& tensor) {
@@ -35,10 +36,17 @@ const Tensor& Call::Overwrite(const char* argument, const Tensor& tensor) {
 }
 
 const Tensor& Call::Result(const Tensor& model, nb::handle out, nb::handle dtype) {
-  const Name dtype_name = {op_, "dtype"};
   const bool is_torch = model.kind == Kind::kTorch;
+  int32_t wanted = model.view.dtype;
+  if (!dtype.is_none()) {
+    wanted = (is_torch ? torch::ParseType : numpy::ParseType)({op_, "dtype"}, dtype);
+    if (wanted > FERRULE_F64) {
+      Refuse(FERRULE_INVALID_TYPE, {op_, "dtype"},
+             std::string("is ") + FindElementType(wanted).name + ", expected a floating type");
+    }
+  }
   if (out.is_none()) {
-    result_ = (is_torch ? torch::Allocate : numpy::Allocate)(dtype_name, model, dtype);
+    result_ = (is_torch ? torch::Allocate : numpy::Allocate)(model, dtype);
     const Tensor& fresh = Input("out", result_);
     if (model.kind == Kind::kForeign) {
       foreign_result_ = &fresh;
@@ -48,9 +56,6 @@ const Tensor& Call::Result(const Tensor& model, nb::handle out, nb::handle dtype
   }
   result_ = nb::borrow(out);
   const Tensor& given = out.is(model.object) ? Overwrite("out", model) : Output("out", out);
-  const int32_t wanted = dtype.is_none()
-                             ? model.view.dtype
-                             : (is_torch ? torch::ParseType : numpy::ParseType)(dtype_name, dtype);
   if (given.view.dtype != wanted) {
     Refuse(FERRULE_INVALID_TYPE, {op_, "out"},
            std::string("has type ") + FindElementType(given.view.dtype).name + ", expected " +
@@ -119,21 +124,22 @@ const ferrule_tensor* Call::OptionalScale(const char* argument, nb::handle objec
 ferrule_context Call::ThreadedContext() const {
   ferrule_context context = {};
   context.struct_size = sizeof context;
-  const auto is_torch = [](const Tensor& tensor) { return tensor.kind == Kind::kTorch; };
-  if (std::any_of(tensors_, tensors_ + tensor_count_, is_torch)) torch::LendThreads(context);
+  if (has_torch_) torch::LendThreads(context);
   return context;
 }
 
 nb::object Call::Finish(ferrule_status status) {
   Check(status);
-  if (written_count_ > 0) torch::BumpVersions({written_, written_count_});
+  for (size_t i = 0; i < written_count_; ++i) torch::BumpVersion(written_[i]);
   if (foreign_result_ != nullptr) return dlpack::Adopt(*foreign_result_, foreign_model_);
   return result_.is_valid() ? std::move(result_) : nb::none();
 }
 
 uint64_t DrawSeed(const Tensor& input) {
   if (input.kind == Kind::kTorch) return torch::DrawSeed();
-  return nb::cast<uint64_t>(nb::module_::import_("secrets").attr("randbits")(64));
+  uint64_t seed = 0;
+  if (getentropy(&seed, sizeof seed) != 0) Own(PyErr_SetFromErrno(PyExc_OSError));
+  return seed;
 }
 
 }  // namespace ferrule::python

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "tensor.h"
+#include "torch_tensors.h"
 
 namespace ferrule::python {
 
@@ -38,6 +39,7 @@ class Call {
   nb::object Run(ferrule_status (*op)(const ferrule_context*, const Args*), Args args,
                  int64_t elements) {
     args.struct_size = sizeof args;
+    if (has_torch_) torch::RefuseIfRecorded({tensors_, tensor_count_});
     if (elements < kLongWork) {
       static constexpr ferrule_context kInline = {sizeof kInline, FERRULE_BACKEND_CPU, 1, {}, {}};
       return Finish(op(&kInline, &args));
@@ -59,7 +61,8 @@ class Call {
 
   const char* op_;
   Tensor tensors_[kMostTensors];
-  int tensor_count_ = 0;
+  size_t tensor_count_ = 0;
+  bool has_torch_ = false;
   nb::handle written_[kMostTensors];  // The caller's PyTorch tensors that are outputs.
   size_t written_count_ = 0;
   nb::object result_;

@@ -53,7 +53,8 @@ bool LooksImmutable(nb::handle object) {
 
 }  // namespace
 
-void Describe(Name name, const DLTensor& source, Tensor& tensor) {
+void Describe(const DLTensor& source, Tensor& tensor) {
+  const Name name = tensor.name;
   const DLDeviceType device = source.device.device_type;
   // Pinned memory is ordinary host memory.
   if (device != kDLCPU && device != kDLCUDAHost && device != kDLROCMHost) {
@@ -61,7 +62,7 @@ void Describe(Name name, const DLTensor& source, Tensor& tensor) {
            "is on device " + Attribute(tensor.object, "device", "type " + std::to_string(device)) +
                ", but this build has only the CPU back end");
   }
-  tensor.SetRank(name, source.ndim);
+  tensor.SetRank(source.ndim);
   tensor.view.dtype = TypeOf(name, source.dtype, tensor.object);
   tensor.view.data =
       source.data == nullptr ? nullptr : static_cast<char*>(source.data) + source.byte_offset;
@@ -72,7 +73,8 @@ void Describe(Name name, const DLTensor& source, Tensor& tensor) {
   }
 }
 
-bool Read(Name name, nb::handle object, Tensor& tensor) {
+bool Read(nb::handle object, Tensor& tensor) {
+  const Name name = tensor.name;
   if (!nb::hasattr(object, "__dlpack__")) return false;
   tensor.kind = Kind::kForeign;
   tensor.object = object;
@@ -80,7 +82,7 @@ bool Read(Name name, nb::handle object, Tensor& tensor) {
   tensor.keep_alive = Export(name, object.attr("__dlpack__"));
   PyObject* capsule = tensor.keep_alive.ptr();
   if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
-    Describe(name, *static_cast<DLTensor*>(PyCapsule_GetPointer(capsule, "dltensor")), tensor);
+    Describe(*static_cast<DLTensor*>(PyCapsule_GetPointer(capsule, "dltensor")), tensor);
     tensor.read_only = LooksImmutable(object);
     return true;
   }
@@ -91,7 +93,7 @@ bool Read(Name name, nb::handle object, Tensor& tensor) {
     Refuse(FERRULE_UNSUPPORTED, name,
            "uses DLPack " + std::to_string(managed->version.major) + ", expected 1");
   }
-  Describe(name, managed->dl_tensor, tensor);
+  Describe(managed->dl_tensor, tensor);
   // Writing to a copy would leave the caller's array as it was.
   tensor.read_only =
       (managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0;

@@ -8,10 +8,10 @@
 namespace ferrule::python::dlpack {
 
 // Fills in the view. tensor.object is already set.
-void Describe(Name name, const DLTensor& source, Tensor& tensor);
+void Describe(const DLTensor& source, Tensor& tensor);
 
 // Reads through __dlpack__. False if the object has none.
-bool Read(Name name, nb::handle object, Tensor& tensor);
+bool Read(nb::handle object, Tensor& tensor);
 
 // Hands a finished NumPy result to the library that `model` came from.
 nb::object Adopt(const Tensor& result, nb::handle model);

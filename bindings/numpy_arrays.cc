@@ -34,11 +34,17 @@ int32_t TypeOf(Name name, PyArray_Descr* descr) {
   RefuseElementType(name, Text(object));
 }
 
+// Other libraries print their types as "library.name".
 nb::object ParseDescr(Name name, nb::handle dtype) {
   PyArray_Descr* descr = nullptr;
   if (PyArray_DescrConverter(dtype.ptr(), &descr) == 0) {
     PyErr_Clear();
-    Refuse(FERRULE_INVALID_TYPE, name, "is " + Text(dtype) + ", expected a NumPy type");
+    nb::module_::import_("ml_dtypes");  // Teaches NumPy the names of its types.
+    const std::string text = Text(dtype);
+    if (PyArray_DescrConverter(nb::str(text.c_str() + (text.rfind('.') + 1)).ptr(), &descr) == 0) {
+      PyErr_Clear();
+      Refuse(FERRULE_INVALID_TYPE, name, "is " + text + ", expected a floating type");
+    }
   }
   return nb::steal(reinterpret_cast<PyObject*>(descr));
 }
@@ -48,7 +54,6 @@ nb::object DescrOf(const Tensor& model) {
     auto* array = reinterpret_cast<PyArrayObject*>(model.object.ptr());
     return nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
   }
-  nb::module_::import_("ml_dtypes");  // Teaches NumPy the names of its types.
   return ParseDescr({}, nb::str(FindElementType(model.view.dtype).name));
 }
 
@@ -58,7 +63,8 @@ void Import() {
   if (_import_array() < 0) throw nb::python_error();
 }
 
-bool Read(Name name, nb::handle object, Tensor& tensor) {
+bool Read(nb::handle object, Tensor& tensor) {
+  const Name name = tensor.name;
   const bool is_scalar = !PyArray_Check(object.ptr());
   if (is_scalar) {
     if (!PyArray_IsScalar(object.ptr(), Generic)) return false;
@@ -70,7 +76,7 @@ bool Read(Name name, nb::handle object, Tensor& tensor) {
   tensor.kind = Kind::kNumpy;
   tensor.object = object;
   tensor.read_only = is_scalar || !PyArray_ISWRITEABLE(array);
-  tensor.SetRank(name, PyArray_NDIM(array));
+  tensor.SetRank(PyArray_NDIM(array));
   tensor.view.data = PyArray_DATA(array);
   tensor.view.dtype = TypeOf(name, PyArray_DESCR(array));
   const int64_t size = PyArray_ITEMSIZE(array);
@@ -88,8 +94,8 @@ bool Read(Name name, nb::handle object, Tensor& tensor) {
   return true;
 }
 
-nb::object Allocate(Name dtype_name, const Tensor& model, nb::handle dtype) {
-  nb::object descr = dtype.is_none() ? DescrOf(model) : ParseDescr(dtype_name, dtype);
+nb::object Allocate(const Tensor& model, nb::handle dtype) {
+  nb::object descr = dtype.is_none() ? DescrOf(model) : ParseDescr({}, dtype);
   return Own(PyArray_Empty(model.view.rank, model.shape, AsDescr(descr.release()), 0));
 }
 

@@ -8,10 +8,10 @@ namespace ferrule::python::numpy {
 void Import();
 
 // False if the object is no NumPy array or scalar.
-bool Read(Name name, nb::handle object, Tensor& tensor);
+bool Read(nb::handle object, Tensor& tensor);
 
 // A new row-major array of the model's shape, and of its type if `dtype` is None.
-nb::object Allocate(Name dtype_name, const Tensor& model, nb::handle dtype);
+nb::object Allocate(const Tensor& model, nb::handle dtype);
 
 // The type that a `dtype=` argument names.
 int32_t ParseType(Name name, nb::handle dtype);

@@ -16,7 +16,7 @@ struct Tensor {
   Tensor& operator=(const Tensor&) = delete;
 
   // Refuses a rank past the limit, and points `view` at this object's own shape and strides.
-  void SetRank(Name name, int rank) {
+  void SetRank(int rank) {
     if (rank < 0 || rank > FERRULE_MAX_RANK) {
       Refuse(FERRULE_INVALID_ARGUMENT, name,
              "has rank " + std::to_string(rank) + ", expected 0 to " +
@@ -40,17 +40,10 @@ struct Tensor {
     return false;
   }
 
-  bool IsRowMajor() const {
-    int64_t dense = 1;
-    for (int axis = view.rank - 1; axis >= 0; dense *= shape[axis--]) {
-      if (strides[axis] != dense) return false;
-    }
-    return true;
-  }
-
   ferrule_tensor view;
   int64_t shape[FERRULE_MAX_RANK];
   int64_t strides[FERRULE_MAX_RANK];
+  Name name;
   nb::handle object;
   nb::object keep_alive;  // What owns the memory, where `object` may not.
   Kind kind;

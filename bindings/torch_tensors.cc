@@ -1,6 +1,5 @@
 #include "torch_tensors.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -8,6 +7,7 @@
 
 #include "dlpack_arrays.h"
 #include "element_types.h"
+#include "torch_shortcuts.h"
 
 namespace ferrule::python::torch {
 namespace {
@@ -21,21 +21,17 @@ using GetNumThreads = int32_t(uint32_t* count);
 
 // Looked up once, since a tiny call has no time for it.
 struct Api {
-  explicit Api(nb::handle torch)
+  Api(nb::handle torch, nb::handle any_tensor)
       : module(nb::borrow(torch)),
         tensor_type(torch.attr("Tensor")),
-        requires_grad(tensor_type.attr("requires_grad")),
-        is_neg(tensor_type.attr("is_neg")),
-        empty_like(torch.attr("empty_like")),
-        increment_version(torch.attr("_C").attr("_increment_version")),
         forward_ad(torch.attr("autograd").attr("forward_ad")),
         forward_ad_globals(forward_ad.attr("__dict__")),
-        level_name(Own(PyUnicode_InternFromString("_current_level"))) {
+        level_name(Own(PyUnicode_InternFromString("_current_level"))),
+        no_level(nb::int_(-1)),
+        shortcuts(Shortcuts::Find(any_tensor)) {
     const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
-    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    parallel_for = reinterpret_cast<ParallelFor*>(dlsym(library, "torch_parallel_for"));
-    get_num_threads = reinterpret_cast<GetNumThreads*>(dlsym(library, "torch_get_num_threads"));
-    if (capsule.is_none() || parallel_for == nullptr || get_num_threads == nullptr) {
+    if (capsule.is_none() || !FindSymbol("torch_parallel_for", parallel_for) ||
+        !FindSymbol("torch_get_num_threads", get_num_threads)) {
       Raise(FERRULE_UNSUPPORTED,
             "PyTorch is version " + Text(torch.attr("__version__")) + ", expected 2.10 or later");
     }
@@ -44,18 +40,21 @@ struct Api {
     if (exchange == nullptr) throw nb::python_error();
   }
 
+  // Null where a subclass may have its own ideas.
+  const Shortcuts* ShortcutsFor(nb::handle tensor) const {
+    return shortcuts && tensor.type().is(tensor_type) ? &*shortcuts : nullptr;
+  }
+
   nb::object module;
   nb::object tensor_type;
-  nb::object requires_grad;
-  nb::object is_neg;
-  nb::object empty_like;
-  nb::object increment_version;
   nb::object forward_ad;
   nb::object forward_ad_globals;
   nb::object level_name;
-  const DLPackExchangeAPI* exchange;
-  ParallelFor* parallel_for;
-  GetNumThreads* get_num_threads;
+  nb::object no_level;
+  std::optional<Shortcuts> shortcuts;
+  const DLPackExchangeAPI* exchange = nullptr;
+  ParallelFor* parallel_for = nullptr;
+  GetNumThreads* get_num_threads = nullptr;
 };
 
 const Api* api = nullptr;  // Never freed: it must not outlive the interpreter as a static would.
@@ -70,24 +69,14 @@ bool IsTensor(nb::handle object) {
     if (!torch || !nb::hasattr(torch, "Tensor") || !nb::isinstance(object, torch.attr("Tensor"))) {
       return false;
     }
-    api = new Api(torch);
+    api = new Api(torch, object);
   }
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(api->tensor_type.ptr()));
 }
 
-nb::object Call(nb::handle function, nb::handle argument) {
-  return Own(PyObject_CallOneArg(function.ptr(), argument.ptr()));
-}
-
-bool RequiresGrad(nb::handle object) {
-  PyObject* property = api->requires_grad.ptr();
-  return Own(Py_TYPE(property)->tp_descr_get(property, object.ptr(), nullptr)).is(Py_True);
-}
-
-bool HasTangent(nb::handle object) {
-  PyObject* level = PyDict_GetItem(api->forward_ad_globals.ptr(), api->level_name.ptr());
-  if (level != nullptr && PyLong_AsLong(level) < 0) return false;
-  return !api->forward_ad.attr("unpack_dual")(object).attr("tangent").is_none();
+bool InForwardMode() {
+  return PyDict_GetItemWithError(api->forward_ad_globals.ptr(), api->level_name.ptr()) !=
+         api->no_level.ptr();
 }
 
 // The first touch of each small page costs more than the kernel spends on it. NumPy does the same.
@@ -115,40 +104,61 @@ void RunOnTorchThreads(void* /*user_data*/, int32_t count, ferrule_task task, vo
 
 }  // namespace
 
-bool Read(Name name, nb::handle object, Tensor& tensor) {
+bool IsPlainTensor(nb::handle object) {
+  return api != nullptr && object.type().is(api->tensor_type);
+}
+
+bool Read(nb::handle object, Tensor& tensor) {
+  const Name name = tensor.name;
   if (!IsTensor(object)) return false;
   tensor.kind = Kind::kTorch;
   tensor.object = object;
-  DLTensor exported;
-  if (api->exchange->dltensor_from_py_object_no_sync(object.ptr(), &exported) != 0) {
-    dlpack::RefuseExport(name);
+  const Shortcuts* shortcuts = api->ShortcutsFor(object);
+  if (shortcuts == nullptr || !shortcuts->Describe(tensor)) {
+    DLTensor exported;
+    if (api->exchange->dltensor_from_py_object_no_sync(object.ptr(), &exported) != 0) {
+      dlpack::RefuseExport(name);
+    }
+    dlpack::Describe(exported, tensor);
   }
-  dlpack::Describe(name, exported, tensor);
-  if (exported.dtype.code == kDLInt) return true;
 
-  // The export knows nothing of autograd, nor of the bit that makes a view stand for its negation.
-  tensor.requires_grad = RequiresGrad(object);
-  if ((tensor.requires_grad && api->module.attr("is_grad_enabled")().is(Py_True)) ||
-      HasTangent(object)) {
-    Refuse(FERRULE_UNSUPPORTED, name,
-           "requires a gradient, but this operator has no derivative: detach it, or call under "
-           "torch.no_grad()");
-  }
-  if (Call(api->is_neg, object).is(Py_True)) {
+  // The view says nothing of autograd, nor of the bit that makes a view stand for its negation.
+  tensor.requires_grad =
+      shortcuts ? shortcuts->RequiresGrad(object) : object.attr("requires_grad").is(Py_True);
+  if (shortcuts ? shortcuts->IsNegated(object) : object.attr("is_neg")().is(Py_True)) {
     tensor.keep_alive = object.attr("resolve_neg")();
-    Read(name, tensor.keep_alive, tensor);
+    Read(tensor.keep_alive, tensor);
     tensor.read_only = true;
   }
   return true;
 }
 
-nb::object Allocate(Name dtype_name, const Tensor& model, nb::handle dtype) {
-  if (!dtype.is_none()) ParseType(dtype_name, dtype);
-  nb::object fresh =
-      dtype.is_none() && model.IsRowMajor()
-          ? Call(api->empty_like, model.object)
-          : api->empty_like(model.object, "dtype"_a = dtype,
-                            "memory_format"_a = api->module.attr("contiguous_format"));
+void RefuseIfRecorded(std::span<const Tensor> tensors) {
+  if (api->shortcuts ? api->shortcuts->IsTracing()
+                     : api->module.attr("jit").attr("is_tracing")().is(Py_True)) {
+    Refuse(FERRULE_UNSUPPORTED, tensors[0].name,
+           "is being traced, and torch.jit.trace would record the result as a constant");
+  }
+  const bool forward_mode = InForwardMode();
+  for (const Tensor& tensor : tensors) {
+    if (tensor.kind != Kind::kTorch) continue;
+    if ((tensor.requires_grad && api->module.attr("is_grad_enabled")().is(Py_True)) ||
+        (forward_mode &&
+         !api->forward_ad.attr("unpack_dual")(tensor.object).attr("tangent").is_none())) {
+      Refuse(FERRULE_UNSUPPORTED, tensor.name,
+             "requires a gradient, but this operator has no derivative: detach it, or call under "
+             "torch.no_grad()");
+    }
+  }
+}
+
+nb::object Allocate(const Tensor& model, nb::handle dtype) {
+  const Shortcuts* shortcuts = api->ShortcutsFor(model.object);
+  nb::object fresh = shortcuts && dtype.is_none()
+                         ? shortcuts->AllocateLike(model)
+                         : api->module.attr("empty_like")(
+                               model.object, "dtype"_a = dtype,
+                               "memory_format"_a = api->module.attr("contiguous_format"));
   AskForHugePages(fresh, model.Elements());
   return fresh;
 }
@@ -161,12 +171,9 @@ int32_t ParseType(Name name, nb::handle dtype) {
   RefuseElementType(name, Text(dtype));
 }
 
-void BumpVersions(std::span<const nb::handle> tensors) {
-  const nb::object tuple = Own(PyTuple_New(std::ssize(tensors)));
-  for (Py_ssize_t i = 0; i < std::ssize(tensors); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, tensors[i].inc_ref().ptr());
-  }
-  Call(api->increment_version, tuple);
+void BumpVersion(nb::handle tensor) {
+  if (const Shortcuts* shortcuts = api->ShortcutsFor(tensor)) return shortcuts->BumpVersion(tensor);
+  api->module.attr("autograd").attr("graph").attr("increment_version")(tensor);
 }
 
 void LendThreads(ferrule_context& context) {
@@ -177,9 +184,17 @@ void LendThreads(ferrule_context& context) {
 }
 
 uint64_t DrawSeed() {
-  const nb::object seed =
-      api->module.attr("randint")(INT64_MAX, nb::make_tuple(), "device"_a = "cpu");
-  return nb::cast<uint64_t>(seed.attr("item")());
+  Tensor seed;
+  seed.name = {"torch", "seed"};
+  seed.SetRank(0);
+  seed.view.dtype = FERRULE_I64;
+  // torch.randint draws the same way, but takes three times as long.
+  const nb::object drawn = api->shortcuts ? api->shortcuts->AllocateLike(seed)
+                                          : api->module.attr("tensor")(0, "device"_a = "cpu");
+  drawn.attr("random_")();
+  Read(drawn, seed);
+  if (seed.view.data == nullptr) RefuseObject(seed.name, drawn, "a tensor that holds data");
+  return *static_cast<const uint64_t*>(seed.view.data);
 }
 
 }  // namespace ferrule::python::torch

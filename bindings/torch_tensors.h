@@ -8,17 +8,24 @@
 
 namespace ferrule::python::torch {
 
-// False if the object is no PyTorch tensor. Refuses one of which a gradient is being asked.
-bool Read(Name name, nb::handle object, Tensor& tensor);
+// A quick test, false for subclasses and until one tensor has been read.
+bool IsPlainTensor(nb::handle object);
+
+// False if the object is no PyTorch tensor.
+bool Read(nb::handle object, Tensor& tensor);
+
+// Refuses a call that autograd or a trace is following, rather than return a result cut off from
+// it.
+void RefuseIfRecorded(std::span<const Tensor> tensors);
 
 // A new row-major tensor of the model's shape, and of its type if `dtype` is None.
-nb::object Allocate(Name dtype_name, const Tensor& model, nb::handle dtype);
+nb::object Allocate(const Tensor& model, nb::handle dtype);
 
 // The type that a `dtype=` argument names.
 int32_t ParseType(Name name, nb::handle dtype);
 
-// Tells autograd that these were written.
-void BumpVersions(std::span<const nb::handle> tensors);
+// Tells autograd that it was written.
+void BumpVersion(nb::handle tensor);
 
 // Makes the call run on PyTorch's threads, and on no more than it would use.
 void LendThreads(ferrule_context& context);

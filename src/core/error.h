@@ -21,6 +21,7 @@ template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void Refuse(ferrule_status status, const Parts&... parts) {
   std::ostringstream message;
   message.imbue(std::locale::classic());
+  message.precision(15);
   (message << ... << parts);
   throw Refusal(status, message.str());
 }

@@ -41,7 +41,8 @@ ferrule_status Dispatch(const char* name, const ferrule_context* given, const Ar
                         void (*run)(const Backend&, const Context&, const Args&)) noexcept {
   return Guard(name, [&] {
     const Context context = ReadContext(given);
-    run(FindBackend(context), context, ReadSized("args", args));
+    const Backend& backend = FindBackend(context);
+    run(backend, context, ReadSized("args", args));
   });
 }
 

@@ -19,11 +19,7 @@ void BenchmarkCopy(const Context& context, std::byte* to, const std::byte* from,
   const auto copy_chunk = [&](int64_t chunk) HWY_ATTR {
     const int64_t begin = chunk * kChunk;
     const int64_t end = std::min(begin + kChunk, bytes);
-    if (streaming && to != from) {
-      Streamer streamer;
-      streamer.Start(from + begin, to + begin, end - begin);
-      return streamer.Finish();
-    }
+    if (streaming && to != from) return StreamBytes(from + begin, to + begin, end - begin);
     const auto* source = reinterpret_cast<const uint8_t*>(from);
     auto* target = reinterpret_cast<uint8_t*>(to);
     ForEachVector(hn::ScalableTag<uint8_t>(), begin, end, [&](auto d, int64_t i) HWY_ATTR {

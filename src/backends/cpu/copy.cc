@@ -23,8 +23,7 @@ HWY_INLINE void CopyRow(const T* from, int64_t from_stride, T* to, int64_t to_st
     CoverWithSpans<kN>(length, [&](int64_t i) FERRULE_INLINE { hn::StoreU(load(i), d, to + i); });
   };
   if (to_stride == 1 && from_stride == 1) {
-    if (count < kN) return void(std::memcpy(to, from, count * sizeof(T)));
-    fill(count, [&](int64_t i) FERRULE_INLINE { return hn::LoadU(d, from + i); });
+    CopyBytes(from, to, count * sizeof(T));
   } else if (to_stride == 1 && from_stride == -1 && count >= kN) {
     fill(count,
          [&](int64_t i) FERRULE_INLINE { return hn::Reverse(d, hn::LoadU(d, from - i - kN + 1)); });
@@ -80,8 +79,8 @@ HWY_NOINLINE void Transpose(const T* from, int64_t from_pitch, T* to, int64_t to
     CoverWithSpans<kSide>(std::min(rows, columns), [&](int64_t inner) FERRULE_INLINE {
       const int64_t row = rows_outside ? outer : inner;
       const int64_t column = rows_outside ? inner : outer;
-      TransposeSquare<kSide>(from + column * from_pitch + row, from_pitch, to + row * to_pitch + column,
-                      to_pitch);
+      TransposeSquare<kSide>(from + column * from_pitch + row, from_pitch,
+                             to + row * to_pitch + column, to_pitch);
     });
   });
 }
@@ -96,7 +95,8 @@ void CopyMatrixOf(Matrix from, Matrix to, int64_t rows, int64_t columns) {
   if (to.row_stride == 1 && to.stride != 1) swap_axes();
   if (from.row_stride == 1 && from.stride != 1 && to.stride == 1 &&
       std::min(rows, columns) >= kSmallestSquare) {
-    return Transpose<16 / sizeof(T)>(from.Row<T>(0), from.stride, to.Row<T>(0), to.row_stride, rows, columns);
+    return Transpose<16 / sizeof(T)>(from.Row<T>(0), from.stride, to.Row<T>(0), to.row_stride, rows,
+                                     columns);
   }
   if (from.row_stride == columns * from.stride && to.row_stride == columns * to.stride) {
     columns *= std::exchange(rows, 1);

@@ -39,7 +39,8 @@ class KeepMask {
       return {keep, width};
     }
     const int64_t pitch = Room(1, width);
-    for (int64_t line = 0; line < lines; ++line) Draw(first + line * step, width, keep + line * pitch);
+    for (int64_t line = 0; line < lines; ++line)
+      Draw(first + line * step, width, keep + line * pitch);
     return {keep, pitch};
   }
 

@@ -67,7 +67,8 @@ HWY_INLINE void ExpOfNonPositive(D d, hn::Vec<D> (&x)[kCount]) {
   for (size_t i = 0; i < kCount; ++i) x[i] = hn::MulAdd(x[i], log2e, hn::Sub(rounder, rounded[i]));
   HWY_UNROLL(16)
   for (size_t term = kC.size() - 1; term > 0; --term) {
-    for (size_t i = 0; i < kCount; ++i) series[i] = hn::MulAdd(series[i], x[i], hn::Set(d, kC[term - 1]));
+    for (size_t i = 0; i < kCount; ++i)
+      series[i] = hn::MulAdd(series[i], x[i], hn::Set(d, kC[term - 1]));
   }
   for (size_t i = 0; i < kCount; ++i) {
     const auto bits = hn::BitCast(hn::RebindToUnsigned<D>(), rounded[i]);

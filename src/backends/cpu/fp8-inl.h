@@ -12,8 +12,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
+// Returns each byte in a lane of its own.
 template <class D>
-HWY_INLINE hn::Vec<hn::Rebind<uint8_t, D>> EncodeFp8(D d, hn::Vec<D> v, const Fp8Format format) {
+HWY_INLINE hn::Vec<hn::RebindToSigned<D>> EncodeFp8(D d, hn::Vec<D> v, const Fp8Format format) {
   const hn::RebindToSigned<D> bits;
   const int dropped_bits = hwy::MantissaBits<float>() - format.mantissa_bits;
   const auto smallest_normal = hn::BitCast(bits, hn::Set(d, format.smallest_normal));
@@ -33,8 +34,7 @@ HWY_INLINE hn::Vec<hn::Rebind<uint8_t, D>> EncodeFp8(D d, hn::Vec<D> v, const Fp
 
   const auto sign = hn::And(hn::BroadcastSignBit(hn::BitCast(bits, v)), hn::Set(bits, 0x80));
   const auto is_nan = hn::RebindMask(bits, hn::IsNaN(v));
-  return hn::DemoteTo(hn::Rebind<uint8_t, D>(),
-                      hn::Or(sign, hn::IfThenElse(is_nan, hn::Set(bits, Fp8Format::kNan), code)));
+  return hn::Or(sign, hn::IfThenElse(is_nan, hn::Set(bits, Fp8Format::kNan), code));
 }
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE

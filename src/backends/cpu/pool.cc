@@ -8,7 +8,6 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
-#include <system_error>
 #include <thread>
 
 #include "core/error.h"
@@ -35,7 +34,11 @@ bool SpinUntil(const Condition& condition) {
 // repeated call still in its cache.
 class alignas(128) Helper {
  public:
-  explicit Helper(int32_t index) : index_(index) { std::thread(&Helper::Serve, this).detach(); }
+  explicit Helper(int32_t index) : index_(index) {
+    std::thread thread(&Helper::Serve, this);
+    pthread_setname_np(thread.native_handle(), "ferrule");
+    thread.detach();
+  }
 
   void Post(ferrule_task task, void* task_data) {
     task_ = task;
@@ -64,7 +67,6 @@ class alignas(128) Helper {
   }
 
   [[noreturn]] void Serve() {
-    pthread_setname_np(pthread_self(), "ferrule");
     for (;;) {
       if (!SpinUntil([&] { return RunIfPosted(); })) state_.wait(kIdle);
     }

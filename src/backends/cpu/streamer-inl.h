@@ -27,7 +27,7 @@ class Streamer {
  public:
   void Start(const std::byte* from, std::byte* to, int64_t bytes) {
     const auto head = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
-    std::memcpy(to, from, head);
+    if (head > 0) std::memcpy(to, from, head);
     from_ = from + head;
     to_ = to + head;
     left_ = bytes - head;
@@ -59,6 +59,12 @@ class Streamer {
   std::byte* to_ = nullptr;
   int64_t left_ = 0;
 };
+
+HWY_INLINE void StreamBytes(const std::byte* from, std::byte* to, int64_t bytes) {
+  Streamer streamer;
+  streamer.Start(from, to, bytes);
+  streamer.Finish();
+}
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -13,11 +13,18 @@ namespace {
 // Highway gives each target a bit, the better target the lower.
 int64_t Best(int64_t targets) { return targets & -targets; }
 
+// With one target compiled there is nothing to choose, and nothing to link from Highway.
+void DispatchToBestOf([[maybe_unused]] int64_t targets) {
+#if (HWY_TARGETS & (HWY_TARGETS - 1)) != 0
+  hwy::GetChosenTarget().Update(targets);
+#endif
+}
+
 int64_t DetectTargets() {
-  int64_t supported = hwy::SupportedTargets();
+  int64_t supported = HWY_SUPPORTED_TARGETS;
   // Highway reserves this target for AMD, but it asks for nothing that Sapphire Rapids lacks.
   if ((supported & HWY_AVX3_SPR) != 0) supported |= HWY_AVX3_ZEN4;
-  hwy::GetChosenTarget().Update(supported);
+  DispatchToBestOf(supported);
   return supported & HWY_TARGETS;
 }
 
@@ -53,7 +60,7 @@ void ChooseTarget(std::string_view name) {
   for (int64_t left = available; left != 0; left -= Best(left)) {
     if (name == NameOf(Best(left))) {
       current = Best(left);
-      hwy::GetChosenTarget().Update(left);
+      DispatchToBestOf(left);
       return;
     }
     names += (names.empty() ? "" : ", ") + std::string(NameOf(Best(left)));

@@ -7,12 +7,14 @@
 #define FERRULE_CPU_VECTORS_INL_H_
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
+#include "backends/cpu/scratch.h"
 #include "core/dtype.h"
 
 // For lambdas in inner loops. Left to itself GCC calls some, and deletes those that only prefetch.
@@ -109,7 +111,8 @@ HWY_INLINE hn::Vec<D> LoadLast(D d, const T* row, int64_t begin, int64_t end) {
   // Without masked loads, it is cheaper to reach back into the row and shift.
   if (HWY_MEM_OPS_MIGHT_FAULT && end >= kLanes<D>) {
     const hn::RebindToSigned<D> lanes;
-    const auto shifted = hn::Add(hn::Iota(lanes, 0), hn::Set(lanes, static_cast<int32_t>(begin - end)));
+    const auto shifted =
+        hn::Add(hn::Iota(lanes, 0), hn::Set(lanes, static_cast<int32_t>(begin - end)));
     const auto from = hn::IndicesFromVec(d, hn::And(shifted, hn::Set(lanes, kLanes<D> - 1)));
     return hn::TableLookupLanes(LoadWide(d, row + end - kLanes<D>), from);
   }
@@ -130,30 +133,33 @@ struct VectorPair {
 // kModerate promises that every value is NaN or below 2^110 in magnitude, as a probability is.
 enum class Range : uint8_t { kAny, kModerate };
 
-// Rounds results of arithmetic, whose NaNs are quiet, to nearest even.
+inline constexpr bool kRoundsToBF16Natively = (HWY_TARGET & (HWY_AVX3_ZEN4 | HWY_NEON_BF16)) != 0;
+
+// Rounds f32 to nearest even, given the upper and lower halves of their bits. They are results of
+// arithmetic, so any NaN is quiet.
+template <class D>
+HWY_INLINE hn::Vec<hn::Rebind<BF16, D>> RoundHalvesToBF16(D d, hn::Vec<D> upper, hn::Vec<D> lower) {
+  const auto below_half = hn::OrAnd(hn::Set(d, 0x7FFE), upper, hn::Set(d, 1));
+  const auto carry = hn::ShiftRight<15>(hn::AverageRound(lower, below_half));
+  // Saturating, and then never decreasing, keeps a NaN of all ones from wrapping to zero.
+  const hn::RebindToSigned<D> integers;
+  const auto rounded = hn::BitCast(integers, hn::SaturatedAdd(upper, carry));
+  return hn::BitCast(hn::Rebind<BF16, D>(), hn::Max(rounded, hn::BitCast(integers, upper)));
+}
+
 template <Range kRange, class D>
 HWY_INLINE hn::Vec<hn::Repartition<BF16, D>> RoundToBF16(D d, VectorPair<D> pair) {
   const hn::Repartition<BF16, D> packed;
   const hn::Repartition<uint16_t, D> halves;
-  if constexpr ((HWY_TARGET & (HWY_AVX3_ZEN4 | HWY_NEON_BF16)) != 0) {
+  if constexpr (kRoundsToBF16Natively || kRange == Range::kAny) {
     return hn::OrderedDemote2To(packed, pair.low, pair.high);
-  } else if constexpr (kRange == Range::kModerate) {
+  } else {
     // Veltkamp's split: beside 2^16 times itself, a value has room for its top 8 bits alone.
     const auto round = [&](auto v) FERRULE_INLINE {
       const auto shift = hn::Set(d, 0x1p16F);
       return hn::BitCast(halves, hn::NegMulAdd(v, shift, hn::MulAdd(v, shift, v)));
     };
     return hn::BitCast(packed, hn::ConcatOdd(halves, round(pair.high), round(pair.low)));
-  } else {
-    const auto low = hn::BitCast(halves, pair.low);
-    const auto high = hn::BitCast(halves, pair.high);
-    const auto kept = hn::ConcatOdd(halves, high, low);
-    const auto below_half = hn::OrAnd(hn::Set(halves, 0x7FFE), kept, hn::Set(halves, 1));
-    const auto carry = hn::ShiftRight<15>(hn::AverageRound(hn::ConcatEven(halves, high, low), below_half));
-    // Saturating, and then never decreasing, keeps a NaN of all ones from wrapping to zero.
-    const hn::RebindToSigned<decltype(halves)> integers;
-    return hn::BitCast(packed, hn::Max(hn::BitCast(integers, hn::SaturatedAdd(kept, carry)),
-                                       hn::BitCast(integers, kept)));
   }
 }
 
@@ -168,11 +174,59 @@ HWY_INLINE void StorePair(D d, VectorPair<D> pair, T* to) {
   }
 }
 
+// For element-wise work, two vectors of elements in whichever order is cheapest. That is even then
+// odd ones for bf16, which needs no shuffles either way.
+template <class T>
+inline constexpr bool kSplitsEvenFromOdd = std::is_same_v<T, BF16> && !kRoundsToBF16Natively;
+
+template <class D, class T>
+HWY_INLINE VectorPair<D> LoadUnordered(D d, const T* from) {
+  if constexpr (kSplitsEvenFromOdd<T>) {
+    const auto packed = hn::LoadU(hn::Repartition<T, D>(), from);
+    return {hn::PromoteEvenTo(d, packed), hn::PromoteOddTo(d, packed)};
+  } else {
+    return {LoadWide(d, from), LoadWide(d, from + kLanes<D>)};
+  }
+}
+
+template <class D, class T>
+HWY_INLINE void StoreUnordered(D d, VectorPair<D> pair, T* to) {
+  if constexpr (kSplitsEvenFromOdd<T>) {
+    const hn::Repartition<uint16_t, D> halves;
+    const auto even = hn::BitCast(hn::RebindToUnsigned<D>(), pair.low);
+    const auto odd = hn::BitCast(hn::RebindToUnsigned<D>(), pair.high);
+    const auto upper =
+        hn::OddEven(hn::BitCast(halves, odd), hn::BitCast(halves, hn::ShiftRight<16>(even)));
+    const auto lower =
+        hn::OddEven(hn::BitCast(halves, hn::ShiftLeft<16>(odd)), hn::BitCast(halves, even));
+    hn::StoreU(RoundHalvesToBF16(halves, upper, lower), hn::Repartition<T, D>(), to);
+  } else {
+    StorePair(d, pair, to);
+  }
+}
+
 // Calls visit(i) for spans of kSpan that cover [0, count). The last may overlap the one before.
 template <int64_t kSpan, class Visit>
 HWY_INLINE void CoverWithSpans(int64_t count, const Visit& visit) {
   for (int64_t i = 0; i + kSpan < count; i += kSpan) visit(i);
   visit(count - kSpan);
+}
+
+// Faster than a call to memcpy for the short rows that kernels copy.
+HWY_INLINE void CopyBytes(const void* from, void* to, int64_t count) {
+  const hn::ScalableTag<uint8_t> d;
+  if (count < kLanes<decltype(d)>) return void(std::memcpy(to, from, count));
+  CoverWithSpans<kLanes<decltype(d)>>(count, [&](int64_t i) FERRULE_INLINE {
+    hn::StoreU(hn::LoadU(d, static_cast<const uint8_t*>(from) + i), d,
+               static_cast<uint8_t*>(to) + i);
+  });
+}
+
+// The address need not be valid.
+HWY_INLINE void PrefetchBytes(uintptr_t address, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine) {
+    hwy::Prefetch(reinterpret_cast<const char*>(address + i));  // NOLINT(*-int-to-ptr)
+  }
 }
 
 // Calls use(i, vector) for each vector of a dense row. Lanes past its end hold `padding`.

@@ -9,6 +9,11 @@
 namespace ferrule {
 
 struct CacheWriteParams {
+  struct Place {
+    int64_t block;
+    int64_t offset;
+  };
+
   // The keys or the values. Strides are in elements.
   struct Side {
     int64_t heads;
@@ -24,6 +29,10 @@ struct CacheWriteParams {
     int64_t cache_stride;
     const float* scales;  // Null means 1.
     int64_t scale_stride;
+
+    FERRULE_HOST_DEVICE int64_t Offset(Place place) const {
+      return place.block * block_stride + place.offset * slot_stride;
+    }
   };
 
   Side sides[2];
@@ -39,6 +48,10 @@ struct CacheWriteParams {
 
   FERRULE_HOST_DEVICE int64_t Slot(int64_t token) const {
     return LoadIndex(slots, slots_dtype, token * slots_stride);
+  }
+
+  FERRULE_HOST_DEVICE Place PlaceOf(int64_t slot) const {
+    return {slot / block_size, slot % block_size};
   }
 };
 

@@ -10,97 +10,13 @@
 #define HWY_TARGET_INCLUDE "ops/rotary_embedding/cpu.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/vectors-inl.h"
+#include "ops/rotary_embedding/cpu_heads-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 namespace {
 
 using enum RotaryParams::Role;
-using Floats = hn::ScalableTag<float>;
-
-// One token's angles in f32, laid out as its heads want them, so all heads share the conversion.
-// NeoX has a cosine and a sine for each pair. The interleaved style has them for each element, the
-// sine carrying the sign with which the element's partner is added.
-struct Angles {
-  float* cosines;
-  float* sines;
-};
-
-template <class T>
-void ReadAngles(const RotaryParams& params, const T* row, Angles angles) {
-  const Floats d;
-  const int64_t pairs = params.width / 2;
-  const auto direction = hn::Set(d, params.inverse ? -1.0F : 1.0F);
-  const auto put = [&](auto first, auto second, float* to, int64_t i) FERRULE_INLINE {
-    if (params.is_neox) return hn::Store(second, d, to + i);
-    hn::StoreInterleaved2(first, second, d, to + 2 * i);
-  };
-  ReadRow(d, row, pairs, hn::Zero(d),
-          [&](int64_t i, auto cosine) FERRULE_INLINE { put(cosine, cosine, angles.cosines, i); });
-  ReadRow(d, row + pairs, pairs, hn::Zero(d), [&](int64_t i, auto v) FERRULE_INLINE {
-    const auto sine = hn::Mul(v, direction);
-    put(hn::Neg(sine), sine, angles.sines, i);
-  });
-}
-
-template <class T>
-HWY_INLINE void RotateHalves(T* head, int64_t width, const Angles angles) {
-  const int64_t pairs = width / 2;
-  T* second_half = head + pairs;
-  const auto rotate = [&](auto d, int64_t i) FERRULE_INLINE {
-    const auto x = LoadWide(d, head + i);
-    const auto y = LoadWide(d, second_half + i);
-    const auto cosine = hn::LoadU(d, angles.cosines + i);
-    const auto sine = hn::LoadU(d, angles.sines + i);
-    struct {
-      hn::Vec<decltype(d)> x, y;
-    } turned = {hn::NegMulAdd(y, sine, hn::Mul(x, cosine)),
-                hn::MulAdd(x, sine, hn::Mul(y, cosine))};
-    return turned;
-  };
-  int64_t i = 0;
-  for (; i + 2 * kLanes<Floats> <= pairs; i += 2 * kLanes<Floats>) {
-    const auto first = rotate(Floats(), i);
-    const auto second = rotate(Floats(), i + kLanes<Floats>);
-    StorePair(Floats(), {first.x, second.x}, head + i);
-    StorePair(Floats(), {first.y, second.y}, second_half + i);
-  }
-  ForEachVector(Floats(), i, pairs, [&](auto d, int64_t j) FERRULE_INLINE {
-    const auto turned = rotate(d, j);
-    StoreNarrow(d, turned.x, head + j);
-    StoreNarrow(d, turned.y, second_half + j);
-  });
-}
-
-template <class T>
-HWY_INLINE void RotateNeighbours(T* head, int64_t width, const Angles angles) {
-  const auto rotate = [&](auto d, int64_t i) FERRULE_INLINE {
-    const auto x = LoadWide(d, head + i);
-    return hn::MulAdd(hn::Reverse2(d, x), hn::LoadU(d, angles.sines + i),
-                      hn::Mul(x, hn::LoadU(d, angles.cosines + i)));
-  };
-  int64_t i = 0;
-  for (; i + 2 * kLanes<Floats> <= width; i += 2 * kLanes<Floats>) {
-    StorePair(Floats(), {rotate(Floats(), i), rotate(Floats(), i + kLanes<Floats>)}, head + i);
-  }
-  ForEachVector<2>(Floats(), i, width,
-                   [&](auto d, int64_t j) FERRULE_INLINE { StoreNarrow(d, rotate(d, j), head + j); });
-}
-
-// Rotates each row of `heads`. The angles advance by `angle_step` from one row to the next.
-template <class T>
-HWY_NOINLINE void RotateRows(const Matrix heads, int64_t rows, int64_t width, bool is_neox,
-                             Angles angles, int64_t angle_step) {
-  for (int64_t row = 0; row < rows; ++row) {
-    if (is_neox) {
-      RotateHalves(heads.Row<T>(row), width, angles);
-    } else {
-      RotateNeighbours(heads.Row<T>(row), width, angles);
-    }
-    angles = {angles.cosines + angle_step, angles.sines + angle_step};
-  }
-}
 
 // Takes a few tokens at a time, and visits their heads in the order of memory.
 class Rotator {
@@ -180,7 +96,9 @@ class Rotator {
       const int64_t part = std::min(at_once, count - first);
       const Matrix dense = Gather(rows.At(first, 0), part, params_.width, staging_.In(scratch));
       WithDataType(rows.dtype, [&]<class T>(T) FERRULE_INLINE {
-        RotateRows<T>(dense, part, params_.width, params_.is_neox, angles, angle_step);
+        if (params_.is_neox)
+          return RotateRows<true, T>(dense, part, params_.width, angles, angle_step);
+        RotateRows<false, T>(dense, part, params_.width, angles, angle_step);
       });
       Scatter(dense, rows.At(first, 0), part, params_.width);
     }
@@ -220,7 +138,8 @@ void RotaryEmbedding(const Context& context, const RotaryParams& params) {
   if (params.width == 0) return;
   const Rotator rotator(params);
   Team(context, rotator.job()).Run([&](Worker& worker) HWY_ATTR {
-    worker.ForEachItem([&](int64_t index) HWY_ATTR { rotator.RotateGroup(index, worker.scratch()); });
+    worker.ForEachItem([&](int64_t index)
+                           HWY_ATTR { rotator.RotateGroup(index, worker.scratch()); });
   });
 }
 

@@ -34,7 +34,8 @@ struct Statistics {
 template <class D, class T, bool kAsIntegers = sizeof(T) == 2>
 class SpanMaximum {
  public:
-  explicit SpanMaximum(const T* span) : low_(LoadWide(D(), span)), high_(LoadWide(D(), span + kLanes<D>)) {}
+  explicit SpanMaximum(const T* span)
+      : low_(LoadWide(D(), span)), high_(LoadWide(D(), span + kLanes<D>)) {}
 
   HWY_INLINE void Add(const T* span) {
     low_ = hn::Max(low_, LoadWide(D(), span));
@@ -96,6 +97,14 @@ template <class Lane, class Combine>
 HWY_NOINLINE void ReduceLines(const Lane* partials, int64_t lines, Lane* values, Combine combine) {
   const hn::ScalableTag<Lane> d;
   constexpr int64_t kN = kLanes<decltype(d)>;
+  if (lines == 1) {
+    auto v = hn::Load(d, partials);  // The same tree, and so the same bits, with no other lines.
+    for (int64_t lanes = kN; lanes > 1; lanes /= 2) {
+      v = combine(hn::ConcatEven(d, v, v), hn::ConcatOdd(d, v, v));
+    }
+    *values = hn::GetLane(v);
+    return;
+  }
   for (int64_t line = 0; line < lines; line += kN) {
     const auto reduced = FoldVectors<kN>(d, partials + line * kN, combine);
     if (line + kN > lines) return hn::StoreN(reduced, d, values + line, lines - line);
@@ -121,7 +130,8 @@ HWY_NOINLINE void FindMaximaAlong(const Matrix& tile, const TileShape shape, Lan
       for (int64_t i = 0; i + kSpan < width; i += kSpan) spans.Add(values + i);
       largest = hn::Max(lowest, hn::Max(spans.Get().low, spans.Get().high));
     } else {
-      ReadRow(d, values, width, lowest, [&](int64_t, auto v) FERRULE_INLINE { largest = hn::Max(largest, v); });
+      ReadRow(d, values, width, lowest,
+              [&](int64_t, auto v) FERRULE_INLINE { largest = hn::Max(largest, v); });
     }
     hn::Store(largest, d, partials + line * kLanes<decltype(d)>);
   }
@@ -163,16 +173,20 @@ HWY_NOINLINE void FindFactors(const SoftmaxPlan& plan, int64_t rows, const Stati
   const int64_t end = plan.segments * step;
   ForEachVector(hn::ScalableTag<Lane>(), 0, rows, [&](auto d, int64_t row) FERRULE_INLINE {
     const auto invert = [&](auto sum) FERRULE_INLINE {
-      return hn::IfThenElse(hn::Eq(sum, hn::Zero(d)), hn::Set(d, if_empty), hn::Div(hn::Set(d, 1), sum));
+      return hn::IfThenElse(hn::Eq(sum, hn::Zero(d)), hn::Set(d, if_empty),
+                            hn::Div(hn::Set(d, 1), sum));
     };
-    if (end == step) return hn::StoreU(invert(hn::LoadU(d, block.sums + row)), d, block.factors + row);
+    if (end == step)
+      return hn::StoreU(invert(hn::LoadU(d, block.sums + row)), d, block.factors + row);
 
     auto largest = hn::LoadU(d, block.maxima + row);
-    for (int64_t i = row; i < end; i += step) largest = hn::Max(largest, hn::LoadU(d, block.maxima + i));
+    for (int64_t i = row; i < end; i += step)
+      largest = hn::Max(largest, hn::LoadU(d, block.maxima + i));
     auto sum = hn::Zero(d);
     auto lost = hn::Zero(d);
     for (int64_t i = row; i < end; i += step) {
-      const auto weight = ExpOfNonPositive<Exact>(d, hn::Sub(hn::LoadU(d, block.maxima + i), largest));
+      const auto weight =
+          ExpOfNonPositive<Exact>(d, hn::Sub(hn::LoadU(d, block.maxima + i), largest));
       hn::StoreU(weight, d, block.factors + i);
       AddCompensated(hn::Mul(weight, hn::LoadU(d, block.sums + i)), sum, lost);
     }

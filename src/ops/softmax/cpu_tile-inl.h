@@ -8,8 +8,6 @@
 #define FERRULE_SOFTMAX_CPU_TILE_INL_H_
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 
 #include "backends/cpu/dropout-inl.h"
@@ -35,7 +33,7 @@ struct TilePass {
   Lane* exponentials;
   int64_t pitch;
   Statistics<Lane> statistics;  // The maxima and sums are of `read`, the factors of `written`.
-  Lane* partial_sums;  // Along rows: a vector for each line.
+  Lane* partial_sums;           // Along rows: a vector for each line.
   KeepMask::Lines keep;
   Streamer* streamer;  // Has an earlier tile to send to memory meanwhile. May be null.
 };
@@ -88,13 +86,6 @@ class LineStatistics<D, true> {
   Statistics<Lane> tile_;
 };
 
-template <class D, class T>
-HWY_INLINE void PrefetchPair(D /*d*/, uintptr_t line, int64_t i) {
-  for (int64_t byte = 0; byte < int64_t{2 * kLanes<D> * sizeof(T)}; byte += kCacheLine) {
-    hwy::Prefetch(reinterpret_cast<const char*>(line + i * sizeof(T) + byte));  // NOLINT(*-to-ptr)
-  }
-}
-
 // Runs lines [first, end) of the pass.
 template <class Precision, Direction kDirection, class In, class Out>
 HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, int64_t first,
@@ -126,8 +117,8 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
       return hn::Mul(v, statistics.Factor(i));
     };
     const auto prefetch = [&](int64_t i) FERRULE_INLINE {
-      PrefetchPair<D, Out>(d, read.next.Address<Out>(line), i);
-      PrefetchPair<D, Out>(d, written.next.Address<Out>(line), i);
+      PrefetchBytes(read.next.Address<Out>(line) + i * sizeof(Out), kPair * sizeof(Out));
+      PrefetchBytes(written.next.Address<Out>(line) + i * sizeof(Out), kPair * sizeof(Out));
     };
     const auto exponentiate = [&]<size_t kCount>(int64_t i, hn::Vec<D>(&x)[kCount]) FERRULE_INLINE {
       for (size_t k = 0; k < kCount; ++k) x[k] = hn::Sub(x[k], statistics.Largest(i + k * kN));
@@ -136,7 +127,8 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
     };
 
     // The end of the write goes first, before new exponentials replace those that it needs.
-    if (both_end < written.width) WriteRow<Range::kModerate>(d, out, both_end, written.width, probability);
+    if (both_end < written.width)
+      WriteRow<Range::kModerate>(d, out, both_end, written.width, probability);
     if (read.width == 0) continue;
 
     int64_t i = 0;

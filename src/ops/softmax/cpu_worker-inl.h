@@ -20,9 +20,10 @@ HWY_NOINLINE void Accumulate(const Matrix& from, const Matrix& tile, const TileS
   const hn::ScalableTag<Lane> d;
   for (int64_t line = 0; line < shape.lines; ++line) {
     Lane* sum = tile.Row<Lane>(line);
-    ReadRow(d, from.Row<const T>(line), shape.width, hn::Zero(d), [&](int64_t i, auto v) FERRULE_INLINE {
-      hn::Store(kAdd ? hn::Add(hn::Load(d, sum + i), v) : v, d, sum + i);
-    });
+    ReadRow(d, from.Row<const T>(line), shape.width, hn::Zero(d),
+            [&](int64_t i, auto v) FERRULE_INLINE {
+              hn::Store(kAdd ? hn::Add(hn::Load(d, sum + i), v) : v, d, sum + i);
+            });
   }
 }
 
@@ -51,7 +52,7 @@ class TileWorker {
   struct Layout {
     Layout(const SoftmaxPlan& plan, ScratchLayout& scratch)
         : partials(scratch.Add<Lane>(plan.across ? 0 : RoundUp(plan.tile_lines, kN) * kN)),
- scaled_factors(scratch.Add<Lane>(plan.padded_rows)),
+          scaled_factors(scratch.Add<Lane>(plan.padded_rows)),
           gathered(scratch.Add<std::byte>(plan.tile_elements() * sizeof(double))),
           scores(scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))),
           outgoing{scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane)),
@@ -60,7 +61,7 @@ class TileWorker {
               plan.params.dropout.active ? KeepMask::Room(plan.tile_lines, plan.pitch) : 0)) {}
 
     ScratchLayout::Array<Lane> partials;
- ScratchLayout::Array<Lane> scaled_factors;
+    ScratchLayout::Array<Lane> scaled_factors;
     ScratchLayout::Array<std::byte> gathered;
     ScratchLayout::Array<std::byte> scores;
     ScratchLayout::Array<std::byte> outgoing[2];
@@ -73,7 +74,9 @@ class TileWorker {
     const Matrix input = plan.Operand(kInput);
     const Matrix out = plan.Operand(kOut);
     converts_ = plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype;
-    const bool dense_tiles = plan.tile_lines == 1 || out.row_stride == (plan.across ? plan.block_rows : plan.segment_length);
+    const bool dense_tiles =
+        plan.tile_lines == 1 ||
+        out.row_stride == (plan.across ? plan.block_rows : plan.segment_length);
     streams_ = params_.rows.count * params_.length * SizeOf(out.dtype) >= kStreamingBytes &&
                out.data != input.data && out.has_dense_rows() && dense_tiles;
     if (params_.dropout.active) keep_mask_.emplace(params_.dropout);
@@ -116,7 +119,7 @@ class TileWorker {
     } else {
       Write(kOut, written, read, segment);
     }
-    if (plan_.across) return;
+    if (plan_.across || read.rows == 0) return;
     ReduceLines(pass_.partial_sums, read.rows, pass_.statistics.sums,
                 [](auto a, auto b) FERRULE_INLINE { return hn::Add(a, b); });
   }
@@ -154,7 +157,8 @@ class TileWorker {
     Matrix scores = gather(kInput);
     if (converts_) {
       const Matrix input = scores;
-      scores = {layout_.scores.In(scratch_), sizeof(Lane) == sizeof(float) ? FERRULE_F32 : FERRULE_F64, plan_.pitch, 1};
+      scores = {layout_.scores.In(scratch_),
+                sizeof(Lane) == sizeof(float) ? FERRULE_F32 : FERRULE_F64, plan_.pitch, 1};
       WithFloatingType(input.dtype, [&]<class T>(T) FERRULE_INLINE {
         Accumulate<false, T, Lane>(input, scores, shape);
       });
@@ -236,7 +240,8 @@ class TileWorker {
     }
   }
 
-  void Write(SoftmaxParams::Role role, const RowBlock& written, const RowBlock& read, int64_t segment) {
+  void Write(SoftmaxParams::Role role, const RowBlock& written, const RowBlock& read,
+             int64_t segment) {
     const TileShape shape = plan_.Shape(written, segment);
     const Matrix to = plan_.Tile(role, written, segment);
     pass_.written.now = DenseStandIn(to, shape.width, layout_.outgoing[spare_].In(scratch_));

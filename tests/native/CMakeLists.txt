@@ -1,0 +1,6 @@
+foreach(program case_runner api_test)
+  add_executable(${program} ${program}.cc)
+  target_link_libraries(${program} PRIVATE ferrule Threads::Threads)
+  target_compile_options(${program} PRIVATE ${FERRULE_WARNINGS})
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endforeach()

@@ -1,0 +1,176 @@
+// What only C and C++ callers can do: raw structs, lent threads, and the C++ wrappers.
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <iostream>
+#include <limits>
+#include <source_location>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "ferrule/ferrule.hpp"
+
+namespace {
+
+using ferrule::Tensor;
+using Floats = std::vector<float>;
+using Here = std::source_location;
+
+int passed = 0;
+int failed = 0;
+
+void Expect(bool condition, Here here = Here::current()) {
+  ++(condition ? passed : failed);
+  if (!condition) std::cout << "line " << here.line() << " (" << ferrule_last_error() << ")\n";
+}
+
+void ExpectRefusal(ferrule_status actual, ferrule_status wanted, std::string_view words,
+                   Here here = Here::current()) {
+  Expect(actual == wanted &&
+             std::string_view(ferrule_last_error()).find(words) != std::string_view::npos,
+         here);
+}
+
+template <class Body>
+void ExpectThrow(const Body& body, ferrule_status wanted, Here here = Here::current()) {
+  ferrule_status status = FERRULE_OK;
+  try {
+    body();
+  } catch (const ferrule::Error& error) {
+    status = error.status();
+  }
+  Expect(status == wanted, here);
+}
+
+void MalformedTensorsAreRefused() {
+  constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
+  float values[4] = {};
+  const int64_t four[] = {4};
+  const int64_t negative[] = {-1};
+  const int64_t huge[] = {kHuge, kHuge};
+  const int64_t lowest[] = {-kHuge - 1};
+  const auto softmax = [](ferrule_tensor x) {
+    const ferrule_softmax_args args = {.struct_size = sizeof args, .x = &x, .out = &x};
+    return ferrule_softmax(nullptr, &args);
+  };
+  constexpr ferrule_status kInvalid = FERRULE_INVALID_ARGUMENT;
+  ExpectRefusal(softmax({nullptr, FERRULE_F32, 1, four}), kInvalid, "x has a null data pointer");
+  ExpectRefusal(softmax({values, FERRULE_F32, 1, nullptr}), kInvalid, "x has a null shape");
+  ExpectRefusal(softmax({values, FERRULE_F32, 9, four}), kInvalid, "x has rank 9");
+  ExpectRefusal(softmax({values, FERRULE_F32, -1, four}), kInvalid, "x has rank -1");
+  ExpectRefusal(softmax({values, FERRULE_F32, 1, negative}), kInvalid, "x has shape [-1]");
+  ExpectRefusal(softmax({values, FERRULE_F32, 2, huge}), kInvalid, "at most 2^56 elements");
+  ExpectRefusal(softmax({values, FERRULE_F32, 1, four, huge}), kInvalid, "x has stride");
+  ExpectRefusal(softmax({values, FERRULE_F32, 1, four, lowest}), kInvalid, "x has stride");
+  ExpectRefusal(softmax({values, 0, 1, four}), FERRULE_INVALID_TYPE, "x has type code 0");
+  ExpectRefusal(softmax({reinterpret_cast<char*>(values) + 1, FERRULE_F32, 0}), kInvalid,
+                "multiple of its element size 4");
+  Expect(Floats(values, values + 4) == Floats(4, 0));
+
+  const int64_t one[] = {1};
+  const int64_t none[] = {0};
+  Expect(softmax({values, FERRULE_F32, 1, one, lowest}) == FERRULE_OK && values[0] == 1);
+  Expect(softmax({nullptr, FERRULE_F32, 1, none, huge}) == FERRULE_OK);
+}
+
+void StructsOfOtherVersionsAreRead() {
+  float values[4] = {};
+  const int64_t shape[] = {1, 4};
+  const ferrule_tensor x = {values, FERRULE_F32, 2, shape};
+  struct {
+    ferrule_softmax_args known;
+    int64_t added;
+  } newer = {{.struct_size = sizeof newer, .x = &x, .out = &x, .dim = -1}, 0};
+  Expect(ferrule_softmax(nullptr, &newer.known) == FERRULE_OK && values[0] == 0.25F);
+  newer.added = 1;
+  ExpectRefusal(ferrule_softmax(nullptr, &newer.known), FERRULE_UNSUPPORTED, "args sets fields");
+
+  ferrule_softmax_args older = newer.known;
+  older.struct_size = offsetof(ferrule_softmax_args, dim);  // So dim is 0.
+  Expect(ferrule_softmax(nullptr, &older) == FERRULE_OK && values[0] == 1);
+  older.out = nullptr;
+  ExpectRefusal(ferrule_softmax(nullptr, &older), FERRULE_INVALID_ARGUMENT, "out is null");
+  older.struct_size = 0;
+  ExpectRefusal(ferrule_softmax(nullptr, &older), FERRULE_INVALID_ARGUMENT, "struct_size is 0");
+  ExpectRefusal(ferrule_softmax(nullptr, nullptr), FERRULE_INVALID_ARGUMENT, "args is null");
+
+  const ferrule_context device = {.struct_size = sizeof device, .backend = 7};
+  ExpectRefusal(ferrule_softmax(&device, &older), FERRULE_UNSUPPORTED, "context.backend is 7");
+}
+
+void LentThreadsGiveTheSameBits() {
+  Floats x(size_t{300} * 1000);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
+  Floats own(x.size());
+  Floats lent(x.size());
+  int32_t tasks = 0;
+  const ferrule_context context = {
+      .struct_size = sizeof context,
+      .threads = 5,
+      .parallel_for =
+          [](void* user_data, int32_t count, ferrule_task task, void* task_data) {
+            *static_cast<int32_t*>(user_data) = count;
+            std::vector<std::jthread> threads;
+            threads.reserve(count);
+            for (int32_t i = 0; i < count; ++i) threads.emplace_back(task, task_data, i);
+            // A work-stealing pool may run another call on the thread that waits.
+            Floats other(5000);
+            ferrule::softmax({other.data(), {5000}}, {other.data(), {5000}});
+          },
+      .user_data = &tasks};
+  ferrule::softmax({x.data(), {300, 1000}}, {own.data(), {300, 1000}});
+  ferrule::softmax({x.data(), {300, 1000}}, {lent.data(), {300, 1000}}, -1, &context);
+  Expect(tasks == 5 && own == lent && own[0] > 0);
+}
+
+void CppWrappersPassEveryArgument() {
+  constexpr float kHidden = -std::numeric_limits<float>::infinity();
+  const Floats zeros(4);
+  Floats out(4);
+  const Tensor square(zeros.data(), {2, 2});
+  const Tensor result(out.data(), std::vector<size_t>{2, 2});
+  ferrule::causal_softmax(square, {out.data(), {2, 2}, {1, 2}});
+  Expect(out == Floats{1, 0.5, 0, 0.5});
+
+  const float mask[] = {0, kHidden};
+  ferrule::softmax_dropout(square, result, 0.5, 1,
+                           {.is_training = false, .mask = Tensor(mask, {2})});
+  Expect(out == Floats{1, 0, 1, 0});
+  Floats probabilities(4);
+  ferrule::softmax_dropout(
+      square, result, 1, 1,
+      {.bias = Tensor(mask, {2}), .probabilities = Tensor(probabilities.data(), {2, 2})});
+  Expect(out == zeros && probabilities == Floats{1, 0, 1, 0});
+
+  const int32_t first[] = {0};
+  const float quarter_turn[] = {0, 1};
+  out = {1, 2, 3, 4};
+  ferrule::rotary_embedding({first, {1}}, {out.data(), {1, 4}}, std::nullopt, 4,
+                            {quarter_turn, {1, 2}}, true, 2, true);
+  Expect(out == Floats{1, 2, 4, -3});
+
+  const float data[] = {2, 1000};
+  const float scale = 2;
+  std::vector<uint8_t> cache(4);
+  ferrule::reshape_and_cache_flash({data, {1, 1, 2}}, {data, {1, 1, 2}},
+                                   {cache.data(), {1, 1, 1, 2}}, {cache.data() + 2, {1, 1, 1, 2}},
+                                   {first, {1}}, "fp8", Tensor(&scale, {}));
+  Expect(cache == std::vector<uint8_t>{0x38, 0x7E, 0x40, 0x7E});
+
+  ExpectThrow([&] { ferrule::softmax(square, result, 2); }, FERRULE_INVALID_INDEX);
+  ExpectThrow([&] { ferrule::softmax(square, square); }, FERRULE_INVALID_ARGUMENT);
+  ExpectThrow([&] { return Tensor(out.data(), {2, 2}, {1}); }, FERRULE_INVALID_ARGUMENT);
+  ExpectThrow([&] { return Tensor(out.data(), std::vector<int>(9, 1)); }, FERRULE_INVALID_ARGUMENT);
+}
+
+}  // namespace
+
+int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
+  MalformedTensorsAreRefused();
+  StructsOfOtherVersionsAreRead();
+  LentThreadsGiveTheSameBits();
+  CppWrappersPassEveryArgument();
+  std::cout << passed << " passed, " << failed << " failed\n";
+  return failed == 0 ? 0 : 1;
+}

@@ -1,0 +1,92 @@
+"""Runs calls in tests/native/case_runner.cc, which describes the protocol."""
+
+import ctypes
+import inspect
+import subprocess
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from ferrule import UnsupportedError
+from ferrule._specs.arena import DTYPES
+
+TYPE_CODES = {dtype: code for code, dtype in enumerate([*DTYPES.values(), np.dtype(bool)], 1)}
+ERRORS = {1: ValueError, 2: TypeError, 3: IndexError, 4: UnsupportedError}
+
+
+def as_c_arguments(spec, arguments):
+    """Do the little that the Python binding does: fill in defaults and make the result."""
+    bound = inspect.signature(spec.function).bind(**arguments)
+    bound.apply_defaults()
+    given = bound.arguments
+    given.pop("dtype", None)
+    if "x" in given and given["out"] is None:
+        given["out"] = np.zeros(given["x"].shape, given["x"].dtype)
+    if "input" in given:
+        source, inplace = given["input"], given.pop("inplace")
+        drops = given["is_training"] and given["dropout_prob"] > 0
+        given["out"] = source if inplace and not drops else np.zeros(source.shape, source.dtype)
+        given["probabilities"] = source if inplace and drops else None
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def covering_spans(arrays):
+    """Return the stretches of memory that the arrays span, merged where they meet."""
+    spans = []
+    for low, high in sorted(bounds(array) for array in arrays):
+        if spans and low <= spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], high)
+        else:
+            spans.append([low, high])
+    return spans
+
+
+def bounds(array):
+    if array.size == 0:
+        return array.ctypes.data, array.ctypes.data
+    return byte_bounds(array.view(f"u{array.itemsize}"))
+
+
+def memory(low, high):
+    return (ctypes.c_char * (high - low)).from_address(low)
+
+
+class NativeRunner:
+    def __init__(self, command):
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.targets = self.process.stdout.readline().decode().split()
+        assert self.targets, "the runner did not start"
+
+    def close(self):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+    def call(self, target, spec, arguments):
+        given = as_c_arguments(spec, arguments)
+        arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+        spans = covering_spans(arrays.values())
+        for low, high in spans:
+            self.send("buffer", high - low, low % 64)
+            self.process.stdin.write(memory(low, high))
+        for name, value in given.items():
+            if name in arrays:
+                address = value.ctypes.data
+                index = next(i for i, (low, high) in enumerate(spans) if low <= address <= high)
+                place = (index, address - spans[index][0], TYPE_CODES[value.dtype], value.ndim)
+                strides = (stride // value.itemsize for stride in value.strides)
+                self.send("tensor", name, *place, *value.shape, *strides)
+            else:
+                self.send("scalar", name, int(value) if isinstance(value, bool) else value)
+        self.send("run", spec.name, target)
+        self.process.stdin.flush()
+
+        status, _, message = self.process.stdout.readline().decode().partition(" ")
+        assert status, "the runner died"
+        for low, high in spans:
+            self.process.stdout.readinto(memory(low, high))
+        if int(status):
+            raise ERRORS[int(status)](message.strip())
+        return given.get("out")
+
+    def send(self, *words):
+        self.process.stdin.write(f"{' '.join(map(str, words))}\n".encode())

@@ -1,0 +1,88 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+import ferrule
+from ferrule._cli import main
+from ferrule._specs import SPECS
+
+WITHOUT_SLOW_PEERS = ["--skip", "torch_compile", "--skip", "onednn"]
+
+
+def test_info():
+    output = subprocess.check_output([sys.executable, "-m", "ferrule", "info"], text=True)
+    fields = dict(map(str.strip, line.split(":", 1)) for line in output.splitlines())
+    assert fields["back ends"] == "cpu"
+    assert fields["SIMD target"] == ferrule.cpu_target()
+    assert int(fields["threads"]) == ferrule.num_threads()
+
+
+def test_check_passes_and_can_fail(monkeypatch, capsys):
+    spec = SPECS["causal_softmax"]
+    few = dataclasses.replace(spec, cases=lambda: list(spec.cases())[:3])
+    monkeypatch.setitem(SPECS, spec.name, few)
+    assert main(["check", spec.name]) == 0
+    assert capsys.readouterr().out.endswith("3 passed, 0 failed\n")
+
+    monkeypatch.setattr(ferrule, spec.name, ferrule.softmax)
+    assert main(["check", spec.name]) == 1
+    assert "elements are wrong" in capsys.readouterr().out
+
+
+def test_bench_as_json_and_plot(tmp_path, capsys):
+    plot = tmp_path / "speed plot.png"
+    options = ["--match", "[512,512] f32", "--json", "--plot", str(plot), *WITHOUT_SLOW_PEERS]
+    assert main(["bench", "softmax", *options]) == 0
+    captured = capsys.readouterr()
+    (result,) = json.loads(captured.out)["results"]
+    assert set(result["peers"]) == {"torch", "onnxruntime"}
+    assert result["speedup"] == min(result["peers"].values()) / max(result["ferrule"].values())
+    assert result["copy"] > 0
+    assert "[512,512] f32" in captured.err
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("operator", "match"),
+    [
+        ("causal_softmax", "[32,5,1001] bf16"),
+        ("softmax_dropout", "[8,23,23] f16"),
+        ("rotary_embedding", "[37] [14,2] 64 f32"),
+        ("reshape_and_cache_flash", "[64,8,128] bf16"),
+    ],
+)
+def test_bench_as_table(operator, match, capsys):
+    assert main(["bench", operator, "--match", match, *WITHOUT_SLOW_PEERS]) == 0
+    table = capsys.readouterr().out
+    assert f"| {match} " in table
+    assert "Over torch, 1 case" in table
+
+
+def test_bench_with_no_peer_installed(monkeypatch, tmp_path, capsys):
+    for peer in ("torch", "torch_compile", "onnxruntime", "onednn"):
+        monkeypatch.setitem(sys.modules, f"ferrule._bench.peer_{peer}", None)
+    plot = tmp_path / "plot.svg"
+    assert main(["bench", "softmax", "--match", "[512,512] f16", "--plot", str(plot)]) == 0
+    captured = capsys.readouterr()
+    assert "Leaving out torch" in captured.err
+    assert "%" in captured.out
+    assert plot.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["check", "sofmax"], "'sofmax' is not one of softmax"),
+        (["bench", "--threads", "0"], "'0' is not a number from 1"),
+        (["bench", "--match", "nothing"], "no case has 'nothing'"),
+        (["bench", "--plot", "plot.txt"], "does not end in .png"),
+        (["bench", "--plot", "missing/plot.png"], "no folder 'missing'"),
+    ],
+)
+def test_bad_options(arguments, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert words in capsys.readouterr().err

@@ -1,0 +1,232 @@
+"""Bad input gets the right error, in words that name the cause, before anything is written."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ml_dtypes import float8_e4m3fn, float8_e5m2
+from numpy.lib.stride_tricks import as_strided
+
+import ferrule
+from ferrule._specs import SPECS
+
+
+def array(*shape, dtype=np.float32):
+    return np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
+
+
+def good_arguments(name):
+    return {
+        "softmax": {"x": array(4, 6), "out": array(4, 6)},
+        "causal_softmax": {"x": array(4, 6), "out": array(4, 6)},
+        "softmax_dropout": {"input": array(4, 6), "dropout_prob": 0.1, "inplace": True, "seed": 1},
+        "rotary_embedding": {
+            "positions": np.array([3, 0, 15]),
+            "query": array(3, 2, 8),
+            "key": array(3, 8),
+            "head_size": 8,
+            "cos_sin_cache": array(16, 8),
+            "is_neox": True,
+        },
+        "reshape_and_cache_flash": {
+            "key": array(3, 2, 8),
+            "value": array(3, 2, 8),
+            "key_cache": array(2, 4, 2, 8),
+            "value_cache": array(2, 4, 2, 8),
+            "slot_mapping": np.array([1, -1, 7]),
+        },
+    }[name]
+
+
+def fp8(dtype=np.uint8, **changes):
+    caches = {name: array(2, 4, 2, 8, dtype=dtype) for name in ("key_cache", "value_cache")}
+    return {"kv_cache_dtype": "fp8", **caches, **changes}
+
+
+def shifted(first, second, *shape):
+    buffer = array(np.prod(shape) + 1)
+    return {first: buffer[:-1].reshape(shape), second: buffer[1:].reshape(shape)}
+
+
+def same(first, second, *shape):
+    return dict.fromkeys((first, second), array(*shape))
+
+
+square = array(6, 6)
+keys = array(2, 4, 2, 8)
+REFUSALS = {
+    "softmax": [
+        ({"dim": 2}, IndexError, r"dim is 2, expected -2 to 1"),
+        ({"dim": -3}, IndexError, r"dim is -3"),
+        ({"x": array(), "out": array(), "dim": 1}, IndexError, r"dim is 1, expected -1 to 0"),
+        ({"x": array(0, 2), "out": array(0, 2), "dim": 5}, IndexError, r"dim is 5"),
+        ({"x": array(4, dtype=np.int32), "out": None}, TypeError, r"x has type int32, expected fl"),
+        ({"out": array(6, 4)}, ValueError, r"out has shape \[6, 4\], expected \[4, 6\] like x"),
+        ({"out": array(1, 4, 6)}, ValueError, r"out has shape \[1, 4, 6\]"),
+        ({"out": as_strided(array(6), (4, 6), (0, 4))}, ValueError, r"out overlaps itself"),
+        ({"out": as_strided(array(30), (4, 6), (20, 4))}, ValueError, r"out overlaps itself"),
+        (shifted("x", "out", 4, 6), ValueError, r"out partly overlaps x"),
+        ({"x": square, "out": square.T}, ValueError, r"out partly overlaps x"),
+        ({"x": array(*[1] * 9), "out": None}, ValueError, r"x has rank 9, expected 0 to 8"),
+    ],
+    "causal_softmax": [
+        ({"x": array(6), "out": None}, ValueError, r"x has shape \[6\], expected \[..., queries"),
+        ({"out": array(4, 6, dtype=np.float16)}, TypeError, r"out has type float16, expected fl"),
+        (shifted("x", "out", 4, 6), ValueError, r"out partly overlaps x"),
+    ],
+    "softmax_dropout": [
+        ({"dropout_prob": -0.1}, ValueError, r"dropout_prob is -0.1, expected 0 to 1"),
+        ({"dropout_prob": 1.5, "is_training": False}, ValueError, r"dropout_prob is 1.5"),
+        ({"dropout_prob": 1 + 1e-9}, ValueError, r"dropout_prob is 1.000000001"),
+        ({"dropout_prob": float("nan")}, ValueError, r"dropout_prob is nan"),
+        ({"mask": array(6, dtype=bool)}, TypeError, r"mask has type bool.*True means keep"),
+        ({"bias": array(6, dtype=np.int64)}, TypeError, r"bias has type int64"),
+        ({"mask": array(4)}, ValueError, r"mask has shape \[4\], expected .* \[4, 6\]"),
+        ({"bias": array(2, 4, 6)}, ValueError, r"bias has shape \[2, 4, 6\]"),
+        ({"seed": array(1)}, TypeError, r"seed has type float32, expected int64"),
+        ({"offset": np.arange(2)}, ValueError, r"offset has shape \[2\], expected one value"),
+        ({"input": square, "bias": square[0]}, ValueError, r"\w+ overlaps bias"),
+    ],
+    "rotary_embedding": [
+        (
+            {"positions": np.array([3, 0, 16])},
+            IndexError,
+            r"positions has 16 for token 2.* 16 rows",
+        ),
+        ({"positions": np.int32([3, 0, -1])}, IndexError, r"positions has -1 for token 2"),
+        ({"positions": np.array([3, 0, 2**32])}, IndexError, r"positions has 4294967296"),
+        ({"cos_sin_cache": array(0, 8)}, IndexError, r"positions has 3"),
+        (
+            {"positions": array(3)},
+            TypeError,
+            r"positions has type float32, expected int32 or int64",
+        ),
+        ({"positions": np.zeros((1, 1, 3), int)}, ValueError, r"positions has shape \[1, 1, 3\]"),
+        ({"positions": np.arange(2)}, ValueError, r"query has shape \[3, 2, 8\], expected pos"),
+        ({"query": array(3, 2, 8, dtype=float)}, TypeError, r"query has type float64"),
+        ({"key": array(3, 8, dtype=np.float16)}, TypeError, r"key has type float16.* like query"),
+        ({"key": array(3, 12)}, ValueError, r"key has shape \[3, 12\]"),
+        ({"key": array(3, 2, 16)}, ValueError, r"key has shape \[3, 2, 16\]"),
+        ({"key": array()}, ValueError, r"key has shape \[\]"),
+        ({"head_size": 0}, ValueError, r"head_size is 0"),
+        ({"cos_sin_cache": array(16, 7)}, ValueError, r"cos_sin_cache has .*an even width"),
+        ({"cos_sin_cache": array(16, 10)}, ValueError, r"cos_sin_cache has .*at most head_size 8"),
+        ({"cos_sin_cache": array(16)}, ValueError, r"cos_sin_cache has shape \[16\]"),
+        ({"rope_dim_offset": 1}, ValueError, r"rope_dim_offset is 1, expected 0 to 0"),
+        ({"rope_dim_offset": -2}, ValueError, r"rope_dim_offset is -2"),
+        (same("query", "key", 3, 8), ValueError, r"query overlaps key"),
+        (same("key", "cos_sin_cache", 3, 8), ValueError, r"key overlaps cos_sin_cache"),
+    ],
+    "reshape_and_cache_flash": [
+        ({"slot_mapping": np.array([1, 2, 8])}, IndexError, r"slot_mapping has 8 .*less than 8"),
+        ({"slot_mapping": np.array([1, 2**32])}, IndexError, r"slot_mapping has 4294967296"),
+        ({"key_cache": array(2, 0, 2, 8), "value_cache": array(2, 0, 2, 8)}, IndexError, r"slot_m"),
+        ({"slot_mapping": np.arange(4)}, ValueError, r"key has shape .*at least .* 4 tokens"),
+        ({"slot_mapping": np.zeros((1, 3), int)}, ValueError, r"slot_mapping has shape \[1, 3\]"),
+        ({"slot_mapping": array(3)}, TypeError, r"slot_mapping has type float32"),
+        ({"key": array(3, 16)}, ValueError, r"key has shape \[3, 16\], expected \[tokens, heads"),
+        ({"value": array(3, 2, 8, dtype=np.float16)}, TypeError, r"value has type float16"),
+        ({"key_cache": array(2, 2, 4, 8)}, ValueError, r"key_cache has shape \[2, 2, 4, 8\]"),
+        ({"value_cache": array(4, 2, 2, 8)}, ValueError, r"value_cache has shape \[4, 2, 2, 8\]"),
+        ({"kv_cache_dtype": "int8"}, ValueError, r"kv_cache_dtype is 'int8', expected 'auto'"),
+        ({"kv_cache_dtype": "fp8"}, TypeError, r"key_cache has type float32, expected float8_e4m3"),
+        (fp8(kv_cache_dtype="auto"), TypeError, r"key_cache has type uint8, expected float32"),
+        (fp8(float8_e4m3fn, kv_cache_dtype="auto"), TypeError, r"key_cache has type float8_e4m3fn"),
+        (fp8(float8_e5m2), TypeError, r"key_cache has type float8_e5m2, expected float8_e4m3fn"),
+        (
+            fp8(k_scale=array(3)),
+            ValueError,
+            r"k_scale has shape \[3\], expected one value or \[2\]",
+        ),
+        (fp8(v_scale=array(1, dtype=float)), TypeError, r"v_scale has type float64"),
+        (
+            same("key_cache", "value_cache", 2, 4, 2, 8),
+            ValueError,
+            r"key_cache overlaps value_cache",
+        ),
+        ({"value_cache": keys, "key": keys[1]}, ValueError, r"value_cache overlaps key"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_refusals(name, executors):
+    execute = executors[0]
+    execute(SPECS[name], good_arguments(name))
+    for changes, error, words in REFUSALS[name]:
+        arguments = good_arguments(name) | changes
+        arrays = [value for value in arguments.values() if isinstance(value, np.ndarray)]
+        before = [value.tobytes() for value in arrays]
+        with pytest.raises(error, match=f"^{name}: {words}"):
+            execute(SPECS[name], arguments)
+        assert [value.tobytes() for value in arrays] == before, words
+
+
+misaligned = np.zeros(97, np.uint8)[1:].view(np.float32).reshape(4, 6)
+packed_records = np.zeros((4, 6), [("score", "f4"), ("flag", "u1")])
+read_only = np.broadcast_to(array(3, 8), (3, 8))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "error", "words"),
+    [
+        ("softmax", {"x": [1.0, 2.0]}, TypeError, "x is of type list, expected a NumPy array"),
+        ("softmax", {"x": None}, TypeError, "x is of type NoneType"),
+        ("softmax", {"x": array(4, 6, dtype=complex)}, TypeError, "x has type complex128"),
+        ("softmax", {"x": array(4, 6, dtype=object)}, TypeError, "x has type object"),
+        ("softmax", {"x": array(4, 6, dtype=">f4")}, TypeError, "x has .* native byte order"),
+        ("softmax", {"x": np.ma.array(array(4, 6))}, TypeError, "x is .* without a mask"),
+        ("softmax", {"x": misaligned}, ValueError, "x starts at address"),
+        ("softmax", {"x": packed_records["score"]}, ValueError, "x has a stride of 30 bytes"),
+        ("softmax", {"x": array(3, 8), "out": read_only}, ValueError, "out is read-only"),
+        ("softmax", {"out": array(4, 6, dtype=float)}, TypeError, "out has type float64, exp"),
+        ("softmax", {"dtype": np.float16}, TypeError, "out has type float32, expected float16"),
+        ("softmax", {"dtype": "nonsense"}, TypeError, "dtype is nonsense"),
+        ("softmax", {"dtype": np.int32, "out": None}, TypeError, "dtype is int32, expected a fl"),
+        ("softmax", {"dim": 1.0}, TypeError, "dim is of type float, expected an integer"),
+        ("softmax", {"dim": None}, TypeError, "dim is of type NoneType"),
+        ("softmax", {"dim": 2**70}, ValueError, "dim is 1180591620717411303424"),
+        ("softmax_dropout", {"dropout_prob": "0.1"}, TypeError, "dropout_prob is of type str"),
+        ("softmax_dropout", {"is_training": array(6)}, TypeError, "is_training is of type numpy"),
+        ("softmax_dropout", {"seed": 1.5}, TypeError, "seed is of type float"),
+        ("softmax_dropout", {"seed": 2**64}, ValueError, "seed is 18446744073709551616"),
+        ("rotary_embedding", {"key": read_only}, ValueError, "key is read-only"),
+        ("rotary_embedding", {"is_neox": "no"}, TypeError, "is_neox is of type str"),
+        ("reshape_and_cache_flash", {"kv_cache_dtype": None}, TypeError, "kv_cache_dtype is of"),
+    ],
+)
+def test_refusals_of_python_objects(name, changes, error, words):
+    with pytest.raises(error, match=f"^{name}: {words}"):
+        SPECS[name].function(**good_arguments(name) | changes)
+
+
+@settings(max_examples=3000)
+@given(st.data())
+def test_overlap_is_decided_exactly(data):
+    shape = data.draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
+    buffer = np.zeros(1024, np.float32)
+
+    def draw_view(dtype):
+        size = np.dtype(dtype).itemsize
+        start = data.draw(st.integers(490, 510)) * 4 // size
+        strides = [data.draw(st.integers(-12, 12)) * size for _ in shape]
+        addresses = start * size + np.tensordot(strides, np.indices(shape), 1).ravel()
+        touched = (addresses[:, None] + np.arange(size)).ravel().tolist()
+        return as_strided(buffer.view(dtype)[start:], shape, strides), touched
+
+    x, read = draw_view(np.float32)
+    out, written = draw_view(data.draw(st.sampled_from([np.float32, np.float16])))
+    allowed = len(set(written)) == len(written) and (
+        read == written or not set(read) & set(written)
+    )
+    try:
+        ferrule.softmax(x, dtype=out.dtype, out=out)
+        refusal = ""
+    except ValueError as error:
+        refusal = str(error)
+    assert ("overlaps" not in refusal) == allowed
+
+
+def test_large_interleaved_slices_are_not_overlap():
+    buffer = np.zeros(6_000_000, np.float32)
+    assert ferrule.softmax(buffer[:4_000_000:4], out=buffer[1::6])[0] == np.float32(1e-6)
