@@ -38,7 +38,10 @@ def main() -> None:
     tensors["index"] = torch.zeros(1, dtype=torch.int64)
     tensors["table"] = torch.tensor([[0.0] * 4 + [1.0] * 4])
     functions: dict[str, Any] = vars(ferrule) | {"torch": torch}
-    kinds = {"torch": tensors, "numpy": {name: t.numpy() for name, t in tensors.items()}}
+    kinds: dict[str, dict[str, Any]] = {
+        "torch": tensors,
+        "numpy": {name: t.numpy() for name, t in tensors.items()},
+    }
     timers = {
         (call, kind): timeit.Timer(call, globals=functions | arrays)
         for kind, arrays in kinds.items()

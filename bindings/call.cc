@@ -27,12 +27,11 @@ const Tensor& Call::Input(const char* argument, nb::handle object) {
   RefuseObject(tensor.name, object, "a NumPy array, a PyTorch tensor or another DLPack array");
 }
 
-const Tensor& Call::Overwrite(const char* argument, const Tensor& tensor) {
+void Call::Overwrite(const char* argument, const Tensor& tensor) {
   if (tensor.read_only) {
     Refuse(FERRULE_INVALID_ARGUMENT, {op_, argument}, "is read-only, expected a writable tensor");
   }
   if (tensor.kind == Kind::kTorch) written_[written_count_++] = tensor.object;
-  return tensor;
 }
 
 const Tensor& Call::Result(const Tensor& model, nb::handle out, nb::handle dtype) {
@@ -55,7 +54,8 @@ const Tensor& Call::Result(const Tensor& model, nb::handle out, nb::handle dtype
     return fresh;
   }
   result_ = nb::borrow(out);
-  const Tensor& given = out.is(model.object) ? Overwrite("out", model) : Output("out", out);
+  const Tensor& given = out.is(model.object) ? model : Input("out", out);
+  Overwrite("out", given);
   if (given.view.dtype != wanted) {
     Refuse(FERRULE_INVALID_TYPE, {op_, "out"},
            std::string("has type ") + FindElementType(given.view.dtype).name + ", expected " +
@@ -133,6 +133,11 @@ nb::object Call::Finish(ferrule_status status) {
   for (size_t i = 0; i < written_count_; ++i) torch::BumpVersion(written_[i]);
   if (foreign_result_ != nullptr) return dlpack::Adopt(*foreign_result_, foreign_model_);
   return result_.is_valid() ? std::move(result_) : nb::none();
+}
+
+bool CanOverwrite(const Tensor& input) {
+  return !input.read_only && !input.IsExpanded() &&
+         !(input.requires_grad && torch::ViewsALeaf(input.object));
 }
 
 uint64_t DrawSeed(const Tensor& input) {

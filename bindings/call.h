@@ -17,10 +17,12 @@ class Call {
     return object.is_none() ? nullptr : &Input(argument, object).view;
   }
   const Tensor& Output(const char* argument, nb::handle object) {
-    return Overwrite(argument, Input(argument, object));
+    const Tensor& tensor = Input(argument, object);
+    Overwrite(argument, tensor);
+    return tensor;
   }
   // Makes an argument that is already read an output too.
-  const Tensor& Overwrite(const char* argument, const Tensor& tensor);
+  void Overwrite(const char* argument, const Tensor& tensor);
 
   // The result: `out` if given, and otherwise a new array like `model`, of type `dtype` if given.
   const Tensor& Result(const Tensor& model, nb::handle out, nb::handle dtype = nb::none());
@@ -69,6 +71,9 @@ class Call {
   const Tensor* foreign_result_ = nullptr;
   nb::handle foreign_model_;
 };
+
+// Whether `inplace=True` applies to it.
+bool CanOverwrite(const Tensor& input);
 
 // A new seed: from PyTorch's generator for its tensors, and otherwise from the system.
 uint64_t DrawSeed(const Tensor& input);

@@ -37,10 +37,12 @@ nb::object SoftmaxDropout(handle x, handle dropout_prob, handle is_training, han
                                        .dropout_prob = call.Real("dropout_prob", dropout_prob),
                                        .is_inference = !call.Flag("is_training", is_training)};
   const bool drops = args.is_inference == 0 && args.dropout_prob > 0;
-  const bool overwrites = call.Flag("inplace", inplace) && !input.read_only &&
-                          !input.requires_grad && !input.IsExpanded();
+  const bool overwrites = call.Flag("inplace", inplace) && CanOverwrite(input);
   args.out = &call.Result(input, overwrites && !drops ? x : handle(Py_None)).view;
-  if (overwrites && drops) args.probabilities = &call.Overwrite("input", input).view;
+  if (overwrites && drops) {
+    call.Overwrite("input", input);
+    args.probabilities = &input.view;
+  }
   args.offset_tensor = call.BitsOrTensor("offset", offset, args.offset);
   if (!seed.is_none()) {
     args.seed_tensor = call.BitsOrTensor("seed", seed, args.seed);

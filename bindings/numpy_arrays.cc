@@ -15,7 +15,7 @@ static_assert(sizeof(npy_intp) == sizeof(int64_t), "Ferrule needs a 64-bit platf
 PyArray_Descr* AsDescr(nb::handle object) { return reinterpret_cast<PyArray_Descr*>(object.ptr()); }
 
 bool Matches(const ElementType& type, PyArray_Descr* descr) {
-  if (!PyTypeNum_ISUSERDEF(descr->type_num)) {
+  if (descr->type_num < NPY_USERDEF) {
     return descr->kind == type.numpy_kind && PyDataType_ELSIZE(descr) * 8 == type.bits;
   }
   constexpr std::string_view kPrefix = "ml_dtypes.";

@@ -171,6 +171,11 @@ int32_t ParseType(Name name, nb::handle dtype) {
   RefuseElementType(name, Text(dtype));
 }
 
+bool ViewsALeaf(nb::handle tensor) {
+  const nb::object base = tensor.attr("_base");
+  return (base.is_none() ? tensor : nb::handle(base)).attr("is_leaf").is(Py_True);
+}
+
 void BumpVersion(nb::handle tensor) {
   if (const Shortcuts* shortcuts = api->ShortcutsFor(tensor)) return shortcuts->BumpVersion(tensor);
   api->module.attr("autograd").attr("graph").attr("increment_version")(tensor);

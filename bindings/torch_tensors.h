@@ -24,6 +24,9 @@ nb::object Allocate(const Tensor& model, nb::handle dtype);
 // The type that a `dtype=` argument names.
 int32_t ParseType(Name name, nb::handle dtype);
 
+// Whether the tensor is a leaf of the autograd graph, or a view of one.
+bool ViewsALeaf(nb::handle tensor);
+
 // Tells autograd that it was written.
 void BumpVersion(nb::handle tensor);
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import ferrule
 from ferrule._specs import (
@@ -39,7 +40,7 @@ CASES = [
 
 
 def everything_written(name, case):
-    arena, arguments = case.build()
+    _, arguments = case.build()
     result = SPECS[name].function(**arguments)
     arrays = [result, *arguments.values()]
     return [array.tobytes() for array in arrays if isinstance(array, np.ndarray)]
@@ -47,9 +48,9 @@ def everything_written(name, case):
 
 def run_python(code, **environment):
     prelude = """
-        import os, numpy as np, ferrule
+        import glob, os, numpy as np, ferrule
         def own_threads():
-            names = (open(f"/proc/self/task/{t}/comm").read() for t in os.listdir("/proc/self/task"))
+            names = (open(path).read() for path in glob.glob("/proc/self/task/*/comm"))
             return sum(name == "ferrule\\n" for name in names)
     """
     script = textwrap.dedent(prelude) + textwrap.dedent(code)
@@ -67,6 +68,18 @@ def test_the_same_bits_at_every_thread_count(name, case):
         ferrule.set_num_threads(threads)
         results.append(everything_written(name, case))
     assert results[1:] == results[:-1]
+
+
+def test_helpers_flush_subnormals_as_the_caller_does():
+    x = np.tile(np.float32([0, 0, 0, 0, -86.5]), (200_000, 1))
+    ferrule.set_num_threads(2)
+    assert ferrule.softmax(x).view(np.uint32).all()
+    torch.set_flush_denormal(True)
+    try:
+        flushed = ferrule.softmax(x)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not flushed[:, -1].any()
 
 
 def test_concurrent_callers():

@@ -49,7 +49,12 @@ def test_writes_bump_versions_and_nothing_else_does(zeros):
     assert bumped(lambda: ferrule.rotary_embedding(*rotary)) == {"query", "key"}
     cache = (query, key, keys, values, index)
     assert bumped(lambda: ferrule.reshape_and_cache_flash(*cache)) == {"keys", "values"}
-    assert bumped(lambda: pytest.raises(IndexError, ferrule.softmax, x, 9, out=out)) == set()
+
+    def refused():
+        with pytest.raises(IndexError):
+            ferrule.softmax(x, 9, out=out)
+
+    assert bumped(refused) == set()
 
 
 def test_autograd_notices_an_overwritten_saved_tensor():
@@ -83,9 +88,12 @@ def test_no_result_is_silently_detached(zeros):
 
 def test_inplace_spares_a_parameter():
     weight = torch.nn.Parameter(torch.zeros(4))
+    view, activation = weight[None], weight * 2
     with torch.no_grad():
-        assert (ferrule.softmax_dropout(weight, 0, inplace=True) == 0.25).all()
+        for x in (weight, view, activation):
+            assert (ferrule.softmax_dropout(x, 0, inplace=True) == 0.25).all()
     assert (weight == 0).all()
+    assert (activation == 0.25).all()
 
 
 def test_inference_mode(zeros):

@@ -71,7 +71,8 @@ def softmax_dropout(
             that broadcasts to input's, such as ``[B, N, 1, 1, N]`` for ``[B, N, H, N, N]``.
         bias: Added likewise, such as ``[B, 1, H, N, N]``.
         inplace: Overwrite input with the probabilities before dropout, unless it is read-only,
-            expanded or requires a gradient. With no dropout the result is then input itself.
+            expanded or a leaf that requires a gradient. With no dropout the result is then input
+            itself.
         seed: With offset and an element's index, decides whether it is dropped. A number or an
             int64 tensor of one value. None draws a new one, from PyTorch's generator for its
             tensors and otherwise from the system.

@@ -25,7 +25,8 @@ void ReadShape(const ferrule_tensor& tensor, View& view) {
   int64_t product = 1;
   for (int axis = view.rank - 1; axis >= 0; --axis) {
     const int64_t length = view.shape[axis] = tensor.shape[axis];
-    view.strides[axis] = length == 1 ? 0 : tensor.strides ? tensor.strides[axis] : product;
+    const int64_t stride = tensor.strides != nullptr ? tensor.strides[axis] : product;
+    view.strides[axis] = length == 1 ? 0 : stride;
     empty |= length == 0;
     valid &=
         length >= 0 && !__builtin_mul_overflow(product, std::max<int64_t>(length, 1), &product);

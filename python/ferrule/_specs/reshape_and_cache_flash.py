@@ -131,8 +131,8 @@ def _cases() -> Iterator[Case]:
                 scales=scales,
                 value_dim=40,
             )
-        for scales in (None, (8,)):
-            yield Case(_every_value, dtype, fp8, scales)
+        yield Case(_every_value, dtype, fp8, None)
+        yield Case(_every_value, dtype, fp8, (8,))
         yield Case(_arguments, (500, 8, 128), dtype, "HND", fp8=fp8, padded=True)
     for dim in range(1, 1101):
         fp8 = "fp8_e4m3" if dim % 2 else None

@@ -63,6 +63,7 @@ def _arguments(
         return arena.normal((*tokens, *last), dtype, "dense" if layout == "fused" else layout)
 
     query_heads, key_heads = heads
+    key: Array | None
     if layout == "fused" and key_heads is not None:
         cuts = np.cumsum([query_heads, key_heads]) * (head_size if flat else 1)
         query, key, _ = np.split(make(query_heads + 2 * key_heads), cuts, len(tokens))

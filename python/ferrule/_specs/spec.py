@@ -18,7 +18,7 @@ class Case:
     """A recipe for one call's arguments: `build(arena, *settings, **options)`."""
 
     def __init__(self, build: Callable[..., Arguments], *settings: Any, **options: Any) -> None:
-        self._build = lambda arena: build(arena, *settings, **options)
+        self._build, self._settings, self._options = build, settings, options
         words = [] if build.__name__ == "_arguments" else [build.__name__.strip("_")]
         words += [_spell(value) for value in settings]
         words += [
@@ -28,7 +28,7 @@ class Case:
 
     def build(self) -> tuple[Arena, Arguments]:
         arena = Arena(zlib.crc32(self.name.encode()))
-        return arena, self._build(arena)
+        return arena, self._build(arena, *self._settings, **self._options)
 
 
 def _spell(value: Any) -> str:

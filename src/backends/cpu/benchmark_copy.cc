@@ -12,6 +12,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
+namespace {
 
 void BenchmarkCopy(const Context& context, std::byte* to, const std::byte* from, int64_t bytes,
                    bool streaming) {
@@ -33,6 +34,7 @@ void BenchmarkCopy(const Context& context, std::byte* to, const std::byte* from,
   });
 }
 
+}  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

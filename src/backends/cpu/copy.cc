@@ -108,8 +108,6 @@ void CopyMatrixOf(Matrix from, Matrix to, int64_t rows, int64_t columns) {
   }
 }
 
-}  // namespace
-
 void CopyMatrix(const Matrix& from, const Matrix& to, int64_t rows, int64_t columns) {
   switch (SizeOf(from.dtype)) {
     case 1:
@@ -123,6 +121,7 @@ void CopyMatrix(const Matrix& from, const Matrix& to, int64_t rows, int64_t colu
   }
 }
 
+}  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -1,5 +1,6 @@
 #include "backends/cpu/parallel.h"
 
+#include <cfenv>
 #include <new>
 
 #include "backends/cpu/pool.h"
@@ -12,13 +13,30 @@ constexpr int64_t kLeastCostPerWorker = 8192;
 // Enough runs to even out slow threads and uneven items, and few enough to cost nothing.
 constexpr int64_t kRunsPerShare = 16;
 
+// Flushing subnormals is a setting of each thread. If they differed, a result's bits would depend
+// on which thread made it.
+struct TaskInCallersMode {
+  static void Run(void* data, int32_t index) {
+    const auto& self = *static_cast<TaskInCallersMode*>(data);
+    femode_t own;
+    fegetmode(&own);
+    fesetmode(&self.mode);
+    self.task(self.task_data, index);
+    fesetmode(&own);
+  }
+
+  ferrule_task task;
+  void* task_data;
+  femode_t mode;
+};
+
 }  // namespace
 
 int32_t Team::SizeFor(const Context& context, const Job& job) {
   const int64_t worthwhile = std::min(job.items, job.items * job.item_cost / kLeastCostPerWorker);
   if (worthwhile <= 1) return 1;
   const int32_t threads = context.threads != 0 ? context.threads : PoolSize();
-  return static_cast<int32_t>(std::min<int64_t>(worthwhile, std::min(threads, kMostThreads)));
+  return static_cast<int32_t>(std::min<int64_t>({worthwhile, threads, kMostThreads}));
 }
 
 Team::Team(const Context& context, const Job& job)
@@ -39,10 +57,12 @@ void Team::Launch(ferrule_task task, void* task_data) {
   for (int32_t index = 0; index < size_; ++index) {
     new (ShareOf(index)) Share{start(index), start(index + 1), CeilDiv(each, kRunsPerShare)};
   }
+  TaskInCallersMode wrapped = {task, task_data};
+  fegetmode(&wrapped.mode);
   if (context_.parallel_for != nullptr) {
-    context_.parallel_for(context_.user_data, size_, task, task_data);
+    context_.parallel_for(context_.user_data, size_, TaskInCallersMode::Run, &wrapped);
   } else {
-    RunOnPool(size_, task, task_data);
+    RunOnPool(size_, TaskInCallersMode::Run, &wrapped);
   }
 }
 

@@ -11,7 +11,7 @@ namespace ferrule::cpu {
 namespace {
 
 // Highway gives each target a bit, the better target the lower.
-int64_t Best(int64_t targets) { return targets & -targets; }
+int64_t Best(int64_t targets) noexcept { return targets & -targets; }
 
 // With one target compiled there is nothing to choose, and nothing to link from Highway.
 void DispatchToBestOf([[maybe_unused]] int64_t targets) {
@@ -20,7 +20,7 @@ void DispatchToBestOf([[maybe_unused]] int64_t targets) {
 #endif
 }
 
-int64_t DetectTargets() {
+int64_t DetectTargets() noexcept {
   int64_t supported = HWY_SUPPORTED_TARGETS;
   // Highway reserves this target for AMD, but it asks for nothing that Sapphire Rapids lacks.
   if ((supported & HWY_AVX3_SPR) != 0) supported |= HWY_AVX3_ZEN4;

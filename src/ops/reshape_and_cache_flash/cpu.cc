@@ -121,8 +121,6 @@ void CheckSlots(const CacheWriteParams& params) {
   }
 }
 
-}  // namespace
-
 void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params) {
   CheckSlots(params);
   const SideWriter keys(params, params.sides[0]);
@@ -144,6 +142,7 @@ void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params
   });
 }
 
+}  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

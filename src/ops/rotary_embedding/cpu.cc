@@ -3,6 +3,7 @@
 #include "backends/cpu/copy.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/parallel.h"
+#include "backends/cpu/row_blocks.h"
 #include "core/error.h"
 #include "ops/rotary_embedding/rotary_embedding.h"
 
@@ -23,57 +24,60 @@ class Rotator {
  public:
   explicit Rotator(const RotaryParams& params)
       : params_(params),
-        run_(params.tokens.inner().length),
-        pitch_(RoundUp(params.width, 2 * kLanes<Floats>)),
-        group_(std::min(run_, std::clamp<int64_t>(kAngleElements / pitch_, 1, kMostTokens))),
-        groups_per_run_(CeilDiv(run_, group_)) {
-    cosines_ = scratch_.Add<float>(group_ * pitch_);
-    sines_ = scratch_.Add<float>(group_ * pitch_);
-    staging_ = scratch_.Add<std::byte>(std::max(group_, kRowsStaged) * pitch_ * sizeof(double));
-  }
+        pitch_(RoundUp(params.width, kFloatPair)),
+        token_elements_((params.heads[kQuery].count + params.heads[kKey].count + 1) * params.width),
+        groups_(params.tokens, params.tokens.count == 1 ? 1 : TokensAtOnce()),
+        cosines_(scratch_.Add<float>(groups_.most_rows() * pitch_)),
+        sines_(scratch_.Add<float>(groups_.most_rows() * pitch_)),
+        staging_(scratch_.Add<std::byte>(kRowsStaged * pitch_ * sizeof(float))) {}
 
   Job job() const {
-    const int64_t heads = params_.heads[kQuery].count + params_.heads[kKey].count;
-    return {.items = params_.tokens.count / run_ * groups_per_run_,
-            .item_cost = group_ * (heads + 1) * params_.width / 3,
+    return {.items = groups_.count(),
+            .item_cost = groups_.most_rows() * token_elements_ / 3,
             .worker_bytes = scratch_.bytes()};
   }
 
   void RotateGroup(int64_t index, std::byte* scratch) const {
-    const int64_t start = index % groups_per_run_ * group_;
-    const int64_t tokens = std::min(group_, run_ - start);
-    int64_t offsets[kRoles];
-    params_.tokens.Locate(index / groups_per_run_ * run_ + start, offsets);
-    for (int64_t token = 0; token < tokens; ++token) {
-      const int64_t at = offsets[kPositions] + token * params_.tokens.inner().strides[kPositions];
+    const auto group = groups_[index];
+    const int64_t* token_strides = params_.tokens.inner().strides;
+    for (int64_t token = 0; token < group.rows; ++token) {
+      const int64_t at = group.offsets[kPositions] + token * token_strides[kPositions];
       Prepare(LoadIndex(params_.positions, params_.positions_dtype, at), token, scratch);
     }
     for (const auto role : {kQuery, kKey}) {
       const RotaryParams::Heads& heads = params_.heads[role];
       if (heads.count == 0) continue;
-      std::byte* data = heads.data + offsets[role] * SizeOf(params_.dtype);
-      const Matrix by_token = {data, params_.dtype, params_.tokens.inner().strides[role],
-                               heads.stride};
-      const Matrix by_head = {data, params_.dtype, heads.head_stride, heads.stride};
-      const bool heads_outside =
-          heads.count == 1 ||
-          (tokens > 1 && std::abs(by_head.row_stride) > std::abs(by_token.row_stride));
-      for (int64_t i = 0; i < (heads_outside ? heads.count : tokens); ++i) {
-        Matrix rows = heads_outside ? by_token : by_head;
-        rows.data = (heads_outside ? by_head : by_token).At(i, 0).data;
-        if (heads_outside) {
-          Rotate(rows, tokens, AnglesOf(0, scratch), pitch_, scratch);
-        } else {
-          Rotate(rows, heads.count, AnglesOf(i, scratch), 0, scratch);
+      const auto rows_from = [&](int64_t offset, int64_t row_stride) {
+        return Matrix{heads.data + (group.offsets[role] + offset) * SizeOf(params_.dtype),
+                      params_.dtype, row_stride, heads.stride};
+      };
+      if (group.rows > 1 && HasTokensInnermost(role)) {
+        for (int64_t head = 0; head < heads.count; ++head) {
+          Rotate(rows_from(head * heads.head_stride, token_strides[role]), group.rows,
+                 AnglesOf(0, scratch), pitch_, scratch);
+        }
+      } else {
+        for (int64_t token = 0; token < group.rows; ++token) {
+          Rotate(rows_from(token * token_strides[role], heads.head_stride), heads.count,
+                 AnglesOf(token, scratch), 0, scratch);
         }
       }
     }
   }
 
  private:
-  static constexpr int64_t kAngleElements = 2048;
-  static constexpr int64_t kMostTokens = 16;
-  static constexpr int64_t kRowsStaged = kMostTokens;
+  static constexpr int64_t kRowsStaged = 32;
+
+  bool HasTokensInnermost(RotaryParams::Role role) const {
+    return params_.heads[role].count == 1 || std::abs(params_.heads[role].head_stride) >
+                                                 std::abs(params_.tokens.inner().strides[role]);
+  }
+
+  // As many as keep their angles in the first-level cache, or fewer, to share among threads.
+  int64_t TokensAtOnce() const {
+    const int64_t wanted = HasTokensInnermost(kQuery) ? 2048 / pitch_ : 16384 / token_elements_;
+    return std::clamp<int64_t>(wanted, 1, kRowsStaged);
+  }
 
   Angles AnglesOf(int64_t token, std::byte* scratch) const {
     return {cosines_.In(scratch) + token * pitch_, sines_.In(scratch) + token * pitch_};
@@ -96,19 +100,17 @@ class Rotator {
       const int64_t part = std::min(at_once, count - first);
       const Matrix dense = Gather(rows.At(first, 0), part, params_.width, staging_.In(scratch));
       WithDataType(rows.dtype, [&]<class T>(T) FERRULE_INLINE {
-        if (params_.is_neox)
-          return RotateRows<true, T>(dense, part, params_.width, angles, angle_step);
-        RotateRows<false, T>(dense, part, params_.width, angles, angle_step);
+        const auto rotate = params_.is_neox ? RotateRows<true, T> : RotateRows<false, T>;
+        rotate(dense, part, params_.width, angles, angle_step);
       });
       Scatter(dense, rows.At(first, 0), part, params_.width);
     }
   }
 
   const RotaryParams& params_;
-  int64_t run_;
   int64_t pitch_;
-  int64_t group_;
-  int64_t groups_per_run_;
+  int64_t token_elements_;  // Its angles count as one more head.
+  RowBlocks<kRoles> groups_;
   ScratchLayout scratch_;
   ScratchLayout::Array<float> cosines_;
   ScratchLayout::Array<float> sines_;
@@ -131,8 +133,6 @@ void CheckPositions(const RotaryParams& params) {
   }
 }
 
-}  // namespace
-
 void RotaryEmbedding(const Context& context, const RotaryParams& params) {
   CheckPositions(params);
   if (params.width == 0) return;
@@ -143,6 +143,7 @@ void RotaryEmbedding(const Context& context, const RotaryParams& params) {
   });
 }
 
+}  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

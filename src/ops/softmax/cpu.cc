@@ -39,7 +39,7 @@ void ShareBlocks(const Context& context, const SoftmaxPlan& plan) {
   const StatisticsLayout<Lane> statistics(plan, scratch);
   const auto exponentials = scratch.Add<Lane>(plan.segments * plan.tile_elements());
   const typename TileWorker<Precision>::Layout layout(plan, scratch);
-  Team team(context, {.items = plan.blocks,
+  Team team(context, {.items = plan.blocks.count(),
                       .item_cost = plan.segments * plan.tile_elements(),
                       .worker_bytes = scratch.bytes()});
   team.Run([&](Worker& worker) HWY_ATTR {
@@ -50,9 +50,9 @@ void ShareBlocks(const Context& context, const SoftmaxPlan& plan) {
     RowBlock next = kNoBlock;
     int64_t next_index = -1;
     worker.ForEachItem([&](int64_t index) HWY_ATTR {
-      const RowBlock block = index == next_index ? next : plan.Block(index);
+      const RowBlock block = index == next_index ? next : plan.blocks[index];
       next_index = index + 1;
-      next = next_index < plan.blocks ? plan.Block(next_index) : kNoBlock;
+      next = next_index < plan.blocks.count() ? plan.blocks[next_index] : kNoBlock;
       const int64_t last = plan.segments - 1;
       for (int64_t segment = 0; segment < last; ++segment) {
         tiles.Step(unwritten, block, segment, {unwritten, segment + 1}, {block, segment + 1});
@@ -91,16 +91,16 @@ void ShareSegments(const Context& context, const SoftmaxPlan& plan, bool keeps_e
            keeps_exponentials ? plan.tile_elements() : 0});
       worker.ForEachItem([&](int64_t segment) HWY_ATTR {
         const int64_t next = std::min(segment + 1, plan.segments - 1);
-        if (!keeps_exponentials && written.rows > 0) {
-          tiles.Step(kNoBlock, written, segment, {written, segment}, {written, next});
+        if (const RowBlock& again = written; !keeps_exponentials && again.rows > 0) {
+          tiles.Step(kNoBlock, again, segment, {again, segment}, {again, next});
         }
         tiles.Step(written, read, segment, {written, next}, {read, next});
       });
     });
   };
   RowBlock unwritten = kNoBlock;
-  for (int64_t index = 0; index < plan.blocks; ++index) {
-    const RowBlock block = plan.Block(index);
+  for (int64_t index = 0; index < plan.blocks.count(); ++index) {
+    const RowBlock block = plan.blocks[index];
     if (!keeps_exponentials && index > 0) run(std::exchange(unwritten, kNoBlock), kNoBlock);
     run(unwritten, block);
     FindFactors(plan, block.rows, statistics.In(team.shared_scratch()));
@@ -113,16 +113,15 @@ template <class Precision>
 void SoftmaxWith(const Context& context, const SoftmaxParams& params) {
   const SoftmaxPlan plan(params, kLanes<hn::ScalableTag<typename Precision::Lane>>);
   if (plan.segments > 1) {
-    const bool fits = plan.block_rows * params.length <= kMostKeptElements;
+    const bool fits = plan.blocks.most_rows() * params.length <= kMostKeptElements;
     const int64_t threads =
         Team::SizeFor(context, {.items = plan.segments, .item_cost = plan.tile_elements()});
-    const bool leaves_threads_idle = RoundUp(plan.blocks, threads) * 4 > plan.blocks * 5;
+    const bool leaves_threads_idle =
+        RoundUp(plan.blocks.count(), threads) * 4 > plan.blocks.count() * 5;
     if (!fits || leaves_threads_idle) return ShareSegments<Precision>(context, plan, fits);
   }
   ShareBlocks<Precision>(context, plan);
 }
-
-}  // namespace
 
 void Softmax(const Context& context, const SoftmaxParams& params) {
   const DType input = params.operands[SoftmaxParams::kInput].dtype;
@@ -132,6 +131,7 @@ void Softmax(const Context& context, const SoftmaxParams& params) {
   SoftmaxWith<ExpFor16Bits>(context, params);
 }
 
+}  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

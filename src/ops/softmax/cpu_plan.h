@@ -13,16 +13,13 @@
 #include <cstdint>
 
 #include "backends/cpu/copy.h"
+#include "backends/cpu/row_blocks.h"
 #include "backends/cpu/scratch.h"
 #include "ops/softmax/softmax.h"
 
 namespace ferrule::cpu {
 
-struct RowBlock {
-  int64_t first_row = 0;
-  int64_t rows = 0;
-  int64_t offsets[SoftmaxParams::kRoles];
-};
+using RowBlock = RowBlocks<SoftmaxParams::kRoles>::Block;
 
 struct TileShape {
   int64_t lines;
@@ -37,38 +34,20 @@ class SoftmaxPlan {
   using Role = SoftmaxParams::Role;
   using enum SoftmaxParams::Role;
 
-  SoftmaxPlan(const SoftmaxParams& softmax, int64_t lanes) : params(softmax), across(RunsAcross()) {
-    // Across rows a segment is summed term by term, and so is kept short.
-    const int64_t longest = !across ? kLongestLine : SizeOf(RowsOf(kOut).dtype) > 2 ? 16 : 32;
-    if (params.length > longest) {
-      segment_length = EvenShare(params.length, longest, across ? 1 : kLineMultiple);
-      segments = CeilDiv(params.length, segment_length);
-    }
-    const int64_t run = params.rows.inner().length;
-    if (run > 1) {
-      block_rows = std::min(run, across ? RowsAcross(run) : RowsAlong(lanes));
-      blocks_per_run = CeilDiv(run, block_rows);
-      blocks = params.rows.count / run * blocks_per_run;
-    }
-    pitch = RoundUp(across ? block_rows : segment_length, lanes);
-    tile_lines = across ? segment_length : block_rows;
-    padded_rows = RoundUp(block_rows, across ? 2 * lanes : 1);
+  SoftmaxPlan(const SoftmaxParams& softmax, int64_t lanes)
+      : params(softmax),
+        across(RunsAcross()),
+        segment_length(SegmentLength()),
+        segments(segment_length == params.length ? 1 : CeilDiv(params.length, segment_length)),
+        blocks(params.rows, across ? RowsAcross() : RowsAlong(lanes)),
+        full_tile(across ? TileShape{segment_length, blocks.most_rows()}
+                         : TileShape{blocks.most_rows(), segment_length}),
+        pitch(RoundUp(full_tile.width, lanes)),
+        padded_rows(across ? pitch : blocks.most_rows()) {
     for (int role = 0; role < kRoles; ++role) {
       Matrix& lines = lines_[role] = RowsOf(static_cast<Role>(role));
       if (across) std::swap(lines.row_stride, lines.stride);
     }
-  }
-
-  // Blocks stay within one run of the innermost outer axis, so their rows are evenly spaced.
-  RowBlock Block(int64_t index) const {
-    const int64_t run = params.rows.inner().length;
-    const int64_t runs_before = index < blocks_per_run ? 0 : index / blocks_per_run;
-    const int64_t start = (index - runs_before * blocks_per_run) * block_rows;
-    RowBlock block;
-    block.first_row = runs_before * run + start;
-    block.rows = std::min(block_rows, run - start);
-    params.rows.Locate(block.first_row, block.offsets);
-    return block;
   }
 
   TileShape Shape(const RowBlock& block, int64_t segment) const {
@@ -96,21 +75,19 @@ class SoftmaxPlan {
             lines.row_stride, lines.stride};
   }
 
-  int64_t tile_elements() const { return tile_lines * pitch; }
+  int64_t tile_elements() const { return full_tile.lines * pitch; }
 
   const SoftmaxParams& params;
   bool across;
-  int64_t segment_length = params.length;
-  int64_t segments = 1;
-  int64_t block_rows = 1;
-  int64_t blocks_per_run = 1;
-  int64_t blocks = 1;
-  int64_t tile_lines;
+  int64_t segment_length;
+  int64_t segments;
+  RowBlocks<kRoles> blocks;
+  TileShape full_tile;
   int64_t pitch;        // Between the lines of a tile in scratch.
   int64_t padded_rows;  // Between one segment's maxima, sums or factors and the next one's.
 
  private:
-  // A tile's input, exponentials and output, and the next input, fit the first-level cache.
+  // Small enough to stay near the first-level cache, and large enough to repay setting it up.
   static constexpr int64_t kTileElements = 4096;
   static constexpr int64_t kLongestLine = 2048;
   static constexpr int64_t kLineMultiple = 32;
@@ -135,13 +112,23 @@ class SoftmaxPlan {
     return run >= kLineMultiple && RowsOf(kInput).is_transposed() && !RowsOf(kOut).has_dense_rows();
   }
 
-  int64_t RowsAcross(int64_t run) const {
+  int64_t SegmentLength() const {
+    // Across rows a segment is summed term by term, and so is kept short.
+    const int64_t most_terms = SizeOf(RowsOf(kOut).dtype) > 2 ? 16 : 32;
+    const int64_t longest = across ? most_terms : kLongestLine;
+    if (params.length <= longest) return params.length;
+    return EvenShare(params.length, longest, across ? 1 : kLineMultiple);
+  }
+
+  int64_t RowsAcross() const {
+    const int64_t run = params.rows.inner().length;
     const int64_t wanted = std::max(kTileElements / segment_length, kWideLine);
     const int64_t kept = std::max(kMostKeptElements / params.length, kLineMultiple);
     return EvenShare(run, std::min(wanted, kept) / kLineMultiple * kLineMultiple, kLineMultiple);
   }
 
   int64_t RowsAlong(int64_t lanes) const {
+    if (params.rows.count == 1) return 1;
     int64_t rows = std::max<int64_t>(kTileElements / RoundUp(segment_length, lanes), 1);
     for (const Role role : {kInput, kMask, kBias, kOut}) {
       // With fewer, a transposed operand would be fetched for part of each cache line.

@@ -51,20 +51,19 @@ class TileWorker {
 
   struct Layout {
     Layout(const SoftmaxPlan& plan, ScratchLayout& scratch)
-        : partials(scratch.Add<Lane>(plan.across ? 0 : RoundUp(plan.tile_lines, kN) * kN)),
+        : partials(scratch.Add<Lane>(plan.across ? 0 : RoundUp(plan.full_tile.lines, kN) * kN)),
           scaled_factors(scratch.Add<Lane>(plan.padded_rows)),
           gathered(scratch.Add<std::byte>(plan.tile_elements() * sizeof(double))),
           scores(scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))),
-          outgoing{scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane)),
-                   scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))},
+          outgoing(scratch.Add<Lane>(2 * plan.tile_elements())),
           keep(scratch.Add<int16_t>(
-              plan.params.dropout.active ? KeepMask::Room(plan.tile_lines, plan.pitch) : 0)) {}
+              plan.params.dropout.active ? KeepMask::Room(plan.full_tile.lines, plan.pitch) : 0)) {}
 
     ScratchLayout::Array<Lane> partials;
     ScratchLayout::Array<Lane> scaled_factors;
     ScratchLayout::Array<std::byte> gathered;
     ScratchLayout::Array<std::byte> scores;
-    ScratchLayout::Array<std::byte> outgoing[2];
+    ScratchLayout::Array<Lane> outgoing;  // Two tiles: one is filled while the other is streamed.
     ScratchLayout::Array<int16_t> keep;
   };
 
@@ -74,14 +73,12 @@ class TileWorker {
     const Matrix input = plan.Operand(kInput);
     const Matrix out = plan.Operand(kOut);
     converts_ = plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype;
-    const bool dense_tiles =
-        plan.tile_lines == 1 ||
-        out.row_stride == (plan.across ? plan.block_rows : plan.segment_length);
+    const bool dense_tiles = plan.full_tile.lines == 1 || out.row_stride == plan.full_tile.width;
     streams_ = params_.rows.count * params_.length * SizeOf(out.dtype) >= kStreamingBytes &&
                out.data != input.data && out.has_dense_rows() && dense_tiles;
     if (params_.dropout.active) keep_mask_.emplace(params_.dropout);
-    pass_.read.now = pass_.written.now = {};
-    pass_.read.next = pass_.written.next = {};
+    pass_.read.now = pass_.written.now = Nowhere();
+    pass_.read.next = pass_.written.next = Nowhere();
     pass_.pitch = plan.pitch;
     pass_.partial_sums = layout.partials.In(scratch);
     pass_.streamer = streams_ ? &streamer_ : nullptr;
@@ -105,7 +102,7 @@ class TileWorker {
     pass_.keep = {};
     if (written.rows > 0) {
       if (plan_.Has(kProbabilities)) Write(kProbabilities, written, kNoBlock, segment);
-      if (keep_mask_) PrepareDropout(written, segment);
+      if (keep_mask_) PrepareDropout(*keep_mask_, written, segment);
     }
     if (read.rows > 0) {
       PrepareScores(read, segment);
@@ -125,11 +122,16 @@ class TileWorker {
   }
 
  private:
+  // Stands for lines that are not used. Prefetching it fetches nothing new.
+  HWY_INLINE Matrix Nowhere() const {
+    return {reinterpret_cast<std::byte*>(state_.exponentials), FERRULE_U8, 0, 1};
+  }
+
   HWY_INLINE Matrix Prefetchable(SoftmaxParams::Role role, TileIndex tile) const {
     if (tile.block.rows > 0 && plan_.Operand(role).has_dense_rows()) {
       return plan_.Tile(role, tile.block, tile.segment);
     }
-    return {reinterpret_cast<std::byte*>(state_.exponentials), FERRULE_U8, 0, 1};
+    return Nowhere();
   }
 
   // Calls visit(In(), Out()) with the types in which the tile loop reads and writes.
@@ -185,11 +187,11 @@ class TileWorker {
                 [](auto a, auto b) FERRULE_INLINE { return hn::Max(a, b); });
   }
 
-  void PrepareDropout(const RowBlock& block, int64_t segment) {
+  void PrepareDropout(const KeepMask& mask, const RowBlock& block, int64_t segment) {
     const TileShape shape = plan_.Shape(block, segment);
     pass_.keep =
-        keep_mask_->DrawLines(block.first_row * params_.length + segment * plan_.segment_length,
-                              params_.length, shape.lines, shape.width, layout_.keep.In(scratch_));
+        mask.DrawLines(block.first_row * params_.length + segment * plan_.segment_length,
+                       params_.length, shape.lines, shape.width, layout_.keep.In(scratch_));
     Lane* scaled = layout_.scaled_factors.In(scratch_);
     const auto scale = static_cast<Lane>(params_.dropout.scale);
     for (int64_t row = 0; row < block.rows; ++row) {
@@ -240,11 +242,16 @@ class TileWorker {
     }
   }
 
+  std::byte* Outgoing() const {
+    return reinterpret_cast<std::byte*>(layout_.outgoing.In(scratch_) +
+                                        spare_ * plan_.tile_elements());
+  }
+
   void Write(SoftmaxParams::Role role, const RowBlock& written, const RowBlock& read,
              int64_t segment) {
     const TileShape shape = plan_.Shape(written, segment);
     const Matrix to = plan_.Tile(role, written, segment);
-    pass_.written.now = DenseStandIn(to, shape.width, layout_.outgoing[spare_].In(scratch_));
+    pass_.written.now = DenseStandIn(to, shape.width, Outgoing());
     Run(written, read, segment);
     Scatter(pass_.written.now, to, shape.lines, shape.width);
   }
@@ -253,7 +260,7 @@ class TileWorker {
   void Stream(const RowBlock& written, const RowBlock& read, int64_t segment) {
     const TileShape shape = plan_.Shape(written, segment);
     const Matrix to = plan_.Tile(kOut, written, segment);
-    std::byte* outgoing = layout_.outgoing[spare_].In(scratch_);
+    std::byte* outgoing = Outgoing();
     pass_.written.now = {outgoing, to.dtype, shape.width, 1};
     Run(written, read, segment);
     streamer_.Finish();
@@ -268,7 +275,7 @@ class TileWorker {
   BlockState<Lane> state_;
   bool converts_;
   bool streams_;
-  int spare_ = 0;  // The outgoing buffer that is not being streamed.
+  int spare_ = 0;
   TilePass<Lane> pass_;
   Streamer streamer_;
   std::optional<KeepMask> keep_mask_;

@@ -1,0 +1,49 @@
+// Cuts rows into the blocks that threads take. A block stays within one run of the innermost axis,
+// so its rows are evenly spaced in every operand.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/rows.h"
+
+namespace ferrule::cpu {
+
+template <int kOperands>
+class RowBlocks {
+ public:
+  struct Block {
+    int64_t first_row = 0;
+    int64_t rows = 0;
+    int64_t offsets[kOperands];
+  };
+
+  RowBlocks(const Rows<kOperands>& rows, int64_t most_rows)
+      : rows_(rows), run_(rows.inner().length), block_rows_(std::min(run_, most_rows)) {
+    if (block_rows_ == rows.count) return;  // Spares small calls the divisions.
+    per_run_ = CeilDiv(run_, block_rows_);
+    count_ = rows.count / run_ * per_run_;
+  }
+
+  int64_t count() const { return count_; }
+  int64_t most_rows() const { return block_rows_; }
+
+  Block operator[](int64_t index) const {
+    const int64_t runs_before = index < per_run_ ? 0 : index / per_run_;
+    const int64_t start = (index - runs_before * per_run_) * block_rows_;
+    Block block;
+    block.first_row = runs_before * run_ + start;
+    block.rows = std::min(block_rows_, run_ - start);
+    rows_.Locate(block.first_row, block.offsets);
+    return block;
+  }
+
+ private:
+  const Rows<kOperands>& rows_;
+  int64_t run_;
+  int64_t block_rows_;
+  int64_t per_run_ = 1;
+  int64_t count_ = 1;
+};
+
+}  // namespace ferrule::cpu
