@@ -14,13 +14,14 @@ static_assert(sizeof(npy_intp) == sizeof(int64_t), "Ferrule needs a 64-bit platf
 
 PyArray_Descr* AsDescr(nb::handle object) { return reinterpret_cast<PyArray_Descr*>(object.ptr()); }
 
+PyArrayObject* AsArray(nb::handle object) { return reinterpret_cast<PyArrayObject*>(object.ptr()); }
+
 bool Matches(const ElementType& type, PyArray_Descr* descr) {
-  if (descr->type_num < NPY_USERDEF) {
-    return descr->kind == type.numpy_kind && PyDataType_ELSIZE(descr) * 8 == type.bits;
-  }
-  constexpr std::string_view kPrefix = "ml_dtypes.";
+  if (PyDataType_ELSIZE(descr) * 8 != type.bits) return false;
+  if (descr->type_num < NPY_USERDEF) return descr->kind == type.numpy_kind;
+  // Only some versions of ml_dtypes put their module's name first.
   const std::string_view name = descr->typeobj->tp_name;
-  return name.starts_with(kPrefix) && name.substr(kPrefix.size()) == type.name;
+  return name.substr(name.rfind('.') + 1) == type.name;
 }
 
 int32_t TypeOf(Name name, PyArray_Descr* descr) {
@@ -51,8 +52,7 @@ nb::object ParseDescr(Name name, nb::handle dtype) {
 
 nb::object DescrOf(const Tensor& model) {
   if (model.kind == Kind::kNumpy) {
-    auto* array = reinterpret_cast<PyArrayObject*>(model.object.ptr());
-    return nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
+    return nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(AsArray(model.object))));
   }
   return ParseDescr({}, nb::str(FindElementType(model.view.dtype).name));
 }
@@ -72,7 +72,7 @@ bool Read(nb::handle object, Tensor& tensor) {
   } else if (!PyArray_CheckExact(object.ptr()) && nb::hasattr(object, "_mask")) {
     RefuseObject(name, object, "an array without a mask: use its filled()");
   }
-  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  PyArrayObject* array = AsArray(object);
   tensor.kind = Kind::kNumpy;
   tensor.object = object;
   tensor.read_only = is_scalar || !PyArray_ISWRITEABLE(array);
@@ -96,7 +96,17 @@ bool Read(nb::handle object, Tensor& tensor) {
 
 nb::object Allocate(const Tensor& model, nb::handle dtype) {
   nb::object descr = dtype.is_none() ? DescrOf(model) : ParseDescr({}, dtype);
-  return Own(PyArray_Empty(model.view.rank, model.shape, AsDescr(descr.release()), 0));
+  if (model.kind == Kind::kNumpy) {
+    return Own(PyArray_Empty(model.view.rank, model.shape, AsDescr(descr.release()), 0));
+  }
+  // Other libraries copy what they import unless it is aligned like their own arrays.
+  constexpr uintptr_t kAlignment = 64;
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  const nb::object bytes = numpy.attr("empty")(
+      model.Elements() * PyDataType_ELSIZE(AsDescr(descr)) + kAlignment, "uint8");
+  const auto address = reinterpret_cast<uintptr_t>(PyArray_DATA(AsArray(bytes)));
+  const nb::object shape = Own(PyArray_IntTupleFromIntp(model.view.rank, model.shape));
+  return numpy.attr("ndarray")(shape, descr, bytes, -address % kAlignment);
 }
 
 int32_t ParseType(Name name, nb::handle dtype) {
