@@ -7,7 +7,7 @@ option(FERRULE_NATIVE_TESTS "Build the case runner and the C++ tests" OFF)
 option(FERRULE_EXAMPLES "Build the C and C++ examples" OFF)
 option(FERRULE_WERROR "Treat warnings as errors" OFF)
 set(FERRULE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
-set(FERRULE_CPU_TARGETS "AVX3_ZEN4;AVX3;AVX2;NEON_BF16" CACHE STRING
+set(FERRULE_CPU_TARGETS "AVX3_ZEN4;AVX3;AVX2" CACHE STRING
     "Highway targets to compile, where the processor family has them, beside its baseline")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -50,8 +50,8 @@ target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fn
 set(FERRULE_GCC_TUNING -fno-tree-slp-vectorize -fno-tree-ter -fno-split-loops -fno-unswitch-loops
     CACHE STRING "Options that only GCC knows")
 target_compile_options(ferrule PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${FERRULE_GCC_TUNING}>")
-# nodelete: the pool's threads outlive a dlclose. as-needed: a build with one target, as on Arm with
-# GCC 12, needs no libhwy, and the pinned one needs a newer libgcc than that compiler's.
+# nodelete: the pool's threads outlive a dlclose. as-needed: a build with one target, as on Arm,
+# needs no libhwy, and the pinned one for Arm needs a newer libgcc than Debian 12 has.
 target_link_options(ferrule PRIVATE
   LINKER:-z,nodelete LINKER:--as-needed LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(ferrule PROPERTIES SOVERSION 0 INSTALL_RPATH $ORIGIN/ferrule)

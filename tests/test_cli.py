@@ -58,7 +58,7 @@ def test_bench_as_table(operator, match, capsys):
     assert main(["bench", operator, "--match", match, *WITHOUT_SLOW_PEERS]) == 0
     table = capsys.readouterr().out
     assert f"| {match} " in table
-    assert "Over torch, 1 case" in table
+    assert "Over torch, 1 of 1" in table
 
 
 def test_bench_with_no_peer_installed(monkeypatch, tmp_path, capsys):

@@ -70,11 +70,14 @@ def measure(spec: Spec, case: Case, peers: dict[str, ModuleType]) -> report.Resu
     if "torch" in peers:
         ours.append(Contender("torch", _bind(spec, peers["torch"].as_tensors(arguments))))
     theirs = []
-    for peer in peers.values():
-        for contender in getattr(peer, spec.name)(**arguments) if hasattr(peer, spec.name) else ():
-            reset()
-            check_peer(contender, spec, arguments)
-            theirs.append(contender)
+    for name, peer in peers.items():
+        try:
+            for contender in getattr(peer, spec.name, lambda **_: ())(**arguments):
+                reset()
+                check_peer(contender, spec, arguments)
+                theirs.append(contender)
+        except Exception as error:  # One peer's failure should not cost the whole run.
+            tqdm.write(f"Leaving out {name} for {spec.name} {case.name}: {error}", sys.stderr)
 
     groups = [ours, theirs, list(_copies(spec, arguments))]
     seconds = iter(

@@ -89,7 +89,7 @@ def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
             )
         lines += ["", f"### {operator}", "", *_align(rows), ""]
         lines += [
-            f"- Over {peer}, {s['cases']} cases: geometric mean {s['geometric_mean']:.2f}x, "
+            f"- Over {peer}, {s['cases']} of {len(group)}: geometric mean {s['geometric_mean']:.2f}x, "
             f"worst {s['worst']:.2f}x (`{s['worst_case']}`)"
             for peer, s in _summarise(group).items()
         ]

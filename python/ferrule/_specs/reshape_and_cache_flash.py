@@ -141,7 +141,7 @@ def _cases() -> Iterator[Case]:
         yield Case(_arguments, (18, 1, 46), "bf16", slots=slots, block_size=block_size, padded=True)
     for shape in [(0, 2, 8), (3, 0, 8), (3, 2, 0), (70000, 1, 2), (1, 70000, 2)]:
         yield Case(_arguments, shape, "f16", block_size=1)
-    yield Case(_arguments, (2700, 8, 129), "f32")
+    yield Case(_arguments, (4100, 8, 129), "f32")
 
 
 def _benchmarks() -> Iterator[Case]:

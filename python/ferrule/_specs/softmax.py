@@ -107,7 +107,7 @@ def _shared_cases() -> Iterator[Case]:
         yield Case(_arguments, shape, "f16")
     # Too long to keep between passes, and large enough to be streamed.
     yield Case(_arguments, (2, 1_100_003), "bf16", out="in_place")
-    yield Case(_arguments, (5300, 1001), "f32")
+    yield Case(_arguments, (8400, 1001), "f32")
 
 
 def _cases() -> Iterator[Case]:
@@ -116,7 +116,7 @@ def _cases() -> Iterator[Case]:
         for dim, layout in product(range(-1, 3), LAYOUTS):
             yield Case(_arguments, (5, 12, 3, 70), dtype, dim, x=layout, out="in_place")
             yield Case(_arguments, (9, 67, 35, 2), dtype, dim, x=layout)
-        for length in range(1, 20):
+        for length in range(1, 35):
             yield Case(_arguments, (700, length), dtype)
             yield Case(_arguments, (130, length), dtype, 0)
         for to in FLOATING_TYPES:
@@ -125,10 +125,10 @@ def _cases() -> Iterator[Case]:
         yield Case(_arguments, (), dtype)
         yield Case(_arguments, (), dtype, 0, out="new")
         yield Case(_arguments, (1500, 300), dtype, 0)
-    for shape in [(32768, 9), (32769, 9), (70000, 3), (0, 9)]:
+    for shape in [(32768, 9), (32769, 9), (70000, 3), (32768, 33), (131073, 64), (0, 9)]:
         yield Case(_arguments, shape, "f32", 0)
-    yield Case(_arguments, (5_300_001,), "f32")
-    yield Case(_arguments, (1100, 5001), "f32", out="padded")
+    yield Case(_arguments, (8_400_001,), "f32")
+    yield Case(_arguments, (1700, 5001), "f32", out="padded")
 
 
 def _causal_cases() -> Iterator[Case]:
@@ -154,9 +154,9 @@ def _benchmarks() -> Iterator[Case]:
             (4096, 4096),
         ]:
             yield Case(_arguments, shape, dtype)
-        yield Case(_arguments, (2048, 2048), dtype, 0)
-        yield Case(_arguments, (8, 21, 127, 127), dtype, 1)
-        yield Case(_arguments, (16, 512, 512), dtype, 1)
+        yield Case(_arguments, (2048, 2048), dtype, dim=0)
+        yield Case(_arguments, (8, 21, 127, 127), dtype, dim=1)
+        yield Case(_arguments, (16, 512, 512), dtype, dim=1)
         yield Case(_arguments, (2000, 333), dtype, x="padded")
         yield Case(_arguments, (1024, 500), dtype, x="stepped")
         yield Case(_arguments, (768, 1000), dtype, x="transposed")

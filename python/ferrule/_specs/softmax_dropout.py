@@ -107,6 +107,9 @@ def _cases() -> Iterator[Case]:
             )
         for length, p in product((1, 7, 64, 5000), (0, 0.3, 1)):
             yield Case(_special, length, dtype, p)
+        for length in range(1, 18):
+            shapes = {"mask": (2, 1, length), "bias": (301, length)}
+            yield Case(_arguments, (2, 301, length), dtype, **shapes, inplace=length % 2 == 0)
         for length in THRESHOLDS:
             yield Case(_arguments, (3, length), dtype, mask=(length,))
         yield Case(_arguments, (), dtype)
@@ -121,12 +124,13 @@ def _cases() -> Iterator[Case]:
     yield Case(_tied_draw, 0)
     yield Case(_tied_draw, 1)
     yield Case(_arguments, (1, 1_100_003), "f32", bias=(1_100_003,), inplace=True)
-    yield Case(_arguments, (5300, 1001), "f32", inplace=True)
+    yield Case(_arguments, (8400, 1001), "f32", inplace=True)
 
 
 def _benchmarks() -> Iterator[Case]:
     for dtype in DATA_TYPES:
         yield Case(_arguments, (8, 23, 23), dtype)
+        yield Case(_arguments, (30000, 7), dtype)
         yield Case(_arguments, (16, 64, 64, 64), dtype)
         yield Case(_arguments, (256, 101, 101), dtype)
         yield Case(_arguments, (1, 96, 4, 96, 96), dtype, **_unifold(96, 4))

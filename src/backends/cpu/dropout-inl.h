@@ -16,12 +16,14 @@ class KeepMask {
  public:
   // Each element is all ones if kept, and otherwise zero.
   struct Lines {
-    const int16_t* first;
+    int16_t* first;
     int64_t pitch;
   };
 
   // How many elements of scratch DrawLines needs.
-  static int64_t Room(int64_t lines, int64_t width) { return lines * (width + 2 * kMargin); }
+  static int64_t Room(int64_t step, int64_t lines, int64_t width) {
+    return lines * width + (step == width ? 1 : lines) * 2 * kMargin;
+  }
 
   explicit KeepMask(const Dropout& dropout) : dropout_(dropout), offset_(dropout.offset.Read()) {
     const uint64_t seed = dropout.seed.Read();
@@ -38,7 +40,7 @@ class KeepMask {
       Draw(first, lines * width, keep);
       return {keep, width};
     }
-    const int64_t pitch = Room(1, width);
+    const int64_t pitch = Room(step, 1, width);
     for (int64_t line = 0; line < lines; ++line)
       Draw(first + line * step, width, keep + line * pitch);
     return {keep, pitch};

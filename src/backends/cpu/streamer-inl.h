@@ -19,7 +19,7 @@ namespace ferrule::cpu::HWY_NAMESPACE {
 
 // An output this large would push itself out of the last-level cache. Storing past the cache then
 // saves reading each line before it is overwritten.
-inline constexpr int64_t kStreamingBytes = int64_t{20} << 20;
+inline constexpr int64_t kStreamingBytes = int64_t{32} << 20;
 
 // Copies bytes to memory without bringing them into the cache. The thread must call
 // hwy::FlushStream() before another reads them.

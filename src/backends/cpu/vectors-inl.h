@@ -133,7 +133,7 @@ struct VectorPair {
 // kModerate promises that every value is NaN or below 2^110 in magnitude, as a probability is.
 enum class Range : uint8_t { kAny, kModerate };
 
-inline constexpr bool kRoundsToBF16Natively = (HWY_TARGET & (HWY_AVX3_ZEN4 | HWY_NEON_BF16)) != 0;
+inline constexpr bool kRoundsToBF16Natively = HWY_TARGET == HWY_AVX3_ZEN4;
 
 // Rounds f32 to nearest even, given the upper and lower halves of their bits. They are results of
 // arithmetic, so any NaN is quiet.

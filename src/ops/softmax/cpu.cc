@@ -40,7 +40,7 @@ void ShareBlocks(const Context& context, const SoftmaxPlan& plan) {
   const auto exponentials = scratch.Add<Lane>(plan.segments * plan.tile_elements());
   const typename TileWorker<Precision>::Layout layout(plan, scratch);
   Team team(context, {.items = plan.blocks.count(),
-                      .item_cost = plan.segments * plan.tile_elements(),
+                      .item_cost = plan.segments * plan.tile_cost(),
                       .worker_bytes = scratch.bytes()});
   team.Run([&](Worker& worker) HWY_ATTR {
     std::byte* own = worker.scratch();
@@ -79,7 +79,7 @@ void ShareSegments(const Context& context, const SoftmaxPlan& plan, bool keeps_e
                                 : own.Add<Lane>(plan.tile_elements());
   const typename TileWorker<Precision>::Layout layout(plan, own);
   Team team(context, {.items = plan.segments,
-                      .item_cost = plan.tile_elements(),
+                      .item_cost = plan.tile_cost(),
                       .worker_bytes = own.bytes(),
                       .shared_bytes = shared.bytes()});
   const auto run = [&](const RowBlock& written, const RowBlock& read) HWY_ATTR {
@@ -115,7 +115,7 @@ void SoftmaxWith(const Context& context, const SoftmaxParams& params) {
   if (plan.segments > 1) {
     const bool fits = plan.blocks.most_rows() * params.length <= kMostKeptElements;
     const int64_t threads =
-        Team::SizeFor(context, {.items = plan.segments, .item_cost = plan.tile_elements()});
+        Team::SizeFor(context, {.items = plan.segments, .item_cost = plan.tile_cost()});
     const bool leaves_threads_idle =
         RoundUp(plan.blocks.count(), threads) * 4 > plan.blocks.count() * 5;
     if (!fits || leaves_threads_idle) return ShareSegments<Precision>(context, plan, fits);
@@ -124,6 +124,11 @@ void SoftmaxWith(const Context& context, const SoftmaxParams& params) {
 }
 
 void Softmax(const Context& context, const SoftmaxParams& params) {
+  if (const int axis = BetterInnerAxis(params); axis != 0) {
+    SoftmaxParams reordered = params;
+    std::rotate(reordered.rows.axes, reordered.rows.axes + axis, reordered.rows.axes + axis + 1);
+    return Softmax(context, reordered);
+  }
   const DType input = params.operands[SoftmaxParams::kInput].dtype;
   const DType out = params.operands[SoftmaxParams::kOut].dtype;
   if (input == FERRULE_F64 || out == FERRULE_F64) return SoftmaxWith<ExpForF64>(context, params);

@@ -29,6 +29,20 @@ struct TileShape {
 // The most exponentials that are kept until their sum is known. Past that they are computed twice.
 inline constexpr int64_t kMostKeptElements = int64_t{1} << 20;
 
+// Fewer elements than this do not repay the reductions of a row, or the setting up of a line.
+inline constexpr int64_t kShortRow = 20;
+
+// If the innermost outer axis is so short that tiles would be tiny, blocks do better to run along
+// the longest one, whatever its stride. Returns that axis, or 0.
+inline int BetterInnerAxis(const SoftmaxParams& params) {
+  const auto& rows = params.rows;
+  const int64_t run = rows.inner().length;
+  if (!params.plain || rows.rank == 1 || run >= kShortRow || run * params.length >= 512) return 0;
+  const auto* longest = std::ranges::max_element(rows.axes, rows.axes + rows.rank, {},
+                                                 [](const auto& axis) { return axis.length; });
+  return static_cast<int>(longest - rows.axes);
+}
+
 class SoftmaxPlan {
  public:
   using Role = SoftmaxParams::Role;
@@ -75,6 +89,8 @@ class SoftmaxPlan {
             lines.row_stride, lines.stride};
   }
 
+  // In the units of Job::item_cost.
+  int64_t tile_cost() const { return tile_elements() * (params.dropout.active ? 2 : 1); }
   int64_t tile_elements() const { return full_tile.lines * pitch; }
 
   const SoftmaxParams& params;
@@ -93,7 +109,8 @@ class SoftmaxPlan {
   static constexpr int64_t kLineMultiple = 32;
   // Lines narrower than this waste memory bandwidth.
   static constexpr int64_t kWideLine = 256;
-  static constexpr int64_t kShortRow = 20;
+  // Across rows a segment is summed term by term. With more, f32 results would lose accuracy.
+  static constexpr int64_t kTermsInF32 = 16;
 
   // The part length that cuts `total` evenly into as few parts as `most` allows.
   static int64_t EvenShare(int64_t total, int64_t most, int64_t multiple) {
@@ -107,14 +124,15 @@ class SoftmaxPlan {
 
   bool RunsAcross() const {
     const int64_t run = params.rows.inner().length;
-    if (!params.plain) return false;
-    if (params.length < kShortRow && run >= kShortRow) return true;
-    return run >= kLineMultiple && RowsOf(kInput).is_transposed() && !RowsOf(kOut).has_dense_rows();
+    if (params.queries != 0) return false;
+    const bool is_short = params.length < (params.dropout.active ? kTermsInF32 + 1 : kShortRow);
+    if (is_short && run >= kShortRow) return true;
+    return params.plain && run >= kLineMultiple && RowsOf(kInput).is_transposed() &&
+           !RowsOf(kOut).has_dense_rows();
   }
 
   int64_t SegmentLength() const {
-    // Across rows a segment is summed term by term, and so is kept short.
-    const int64_t most_terms = SizeOf(RowsOf(kOut).dtype) > 2 ? 16 : 32;
+    const int64_t most_terms = (SizeOf(RowsOf(kOut).dtype) > 2 ? 1 : 2) * kTermsInF32;
     const int64_t longest = across ? most_terms : kLongestLine;
     if (params.length <= longest) return params.length;
     return EvenShare(params.length, longest, across ? 1 : kLineMultiple);

@@ -17,8 +17,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
-enum class Direction : uint8_t { kAlong, kAlongWithDropout, kAcross };
-
 // Some lines of a tile in an operand. A width of 0 means none.
 struct Lines {
   Matrix now;
@@ -87,7 +85,7 @@ class LineStatistics<D, true> {
 };
 
 // Runs lines [first, end) of the pass.
-template <class Precision, Direction kDirection, class In, class Out>
+template <class Precision, bool kAcross, bool kDropout, class In, class Out>
 HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, int64_t first,
                               int64_t end) {
   using Lane = typename Precision::Lane;
@@ -108,12 +106,12 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
     Out* out = written.now.Row<Out>(line);
     Lane* kept = pass.exponentials + line * pass.pitch;
     const int16_t* keep = pass.keep.first + line * pass.keep.pitch;
-    LineStatistics<D, kDirection == Direction::kAcross> statistics(tile_statistics, line);
+    LineStatistics<D, kAcross> statistics(tile_statistics, line);
 
     // The mask applies before the factor, so that a NaN row is NaN throughout.
     const auto probability = [&](int64_t i) FERRULE_INLINE {
       auto v = hn::LoadU(d, kept + i);
-      if constexpr (kDirection == Direction::kAlongWithDropout) v = ApplyKeepMask(d, v, keep + i);
+      if constexpr (kDropout) v = ApplyKeepMask(d, v, keep + i);
       return hn::Mul(v, statistics.Factor(i));
     };
     const auto prefetch = [&](int64_t i) FERRULE_INLINE {

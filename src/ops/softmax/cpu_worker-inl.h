@@ -57,7 +57,10 @@ class TileWorker {
           scores(scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))),
           outgoing(scratch.Add<Lane>(2 * plan.tile_elements())),
           keep(scratch.Add<int16_t>(
-              plan.params.dropout.active ? KeepMask::Room(plan.full_tile.lines, plan.pitch) : 0)) {}
+              plan.params.dropout.active
+                  ? KeepMask::Room(plan.params.length, plan.blocks.most_rows(), plan.segment_length)
+                  : 0)),
+          transposed_keep(scratch.Add<int16_t>(plan.across ? plan.tile_elements() : 0)) {}
 
     ScratchLayout::Array<Lane> partials;
     ScratchLayout::Array<Lane> scaled_factors;
@@ -65,6 +68,7 @@ class TileWorker {
     ScratchLayout::Array<std::byte> scores;
     ScratchLayout::Array<Lane> outgoing;  // Two tiles: one is filled while the other is streamed.
     ScratchLayout::Array<int16_t> keep;
+    ScratchLayout::Array<int16_t> transposed_keep;
   };
 
   TileWorker(const SoftmaxPlan& plan, const Layout& layout, std::byte* scratch,
@@ -189,9 +193,17 @@ class TileWorker {
 
   void PrepareDropout(const KeepMask& mask, const RowBlock& block, int64_t segment) {
     const TileShape shape = plan_.Shape(block, segment);
-    pass_.keep =
-        mask.DrawLines(block.first_row * params_.length + segment * plan_.segment_length,
-                       params_.length, shape.lines, shape.width, layout_.keep.In(scratch_));
+    const int64_t length = plan_.across ? shape.lines : shape.width;
+    int16_t* room = layout_.keep.In(scratch_);
+    pass_.keep = mask.DrawLines(block.first_row * params_.length + segment * plan_.segment_length,
+                                params_.length, block.rows, length, room);
+    if (plan_.across) {
+      int16_t* lines = layout_.transposed_keep.In(scratch_);
+      cpu::CopyMatrix(
+          {reinterpret_cast<std::byte*>(pass_.keep.first), FERRULE_F16, 1, pass_.keep.pitch},
+          {reinterpret_cast<std::byte*>(lines), FERRULE_F16, plan_.pitch, 1}, length, block.rows);
+      pass_.keep = {lines, plan_.pitch};
+    }
     Lane* scaled = layout_.scaled_factors.In(scratch_);
     const auto scale = static_cast<Lane>(params_.dropout.scale);
     for (int64_t row = 0; row < block.rows; ++row) {
@@ -206,15 +218,16 @@ class TileWorker {
     pass_.written.width = written_width;
     pass_.read.width = read_width;
     WithTypes([&]<class In, class Out>(In, Out) FERRULE_INLINE {
-      using enum Direction;
-      if (plan_.across) return RunTilePass<Precision, kAcross, In, Out>(pass_, first, end);
+      auto run = plan_.across ? RunTilePass<Precision, true, false, In, Out>
+                              : RunTilePass<Precision, false, false, In, Out>;
       // Dropout never narrows f64.
       if constexpr (sizeof(Lane) == sizeof(float) || sizeof(Out) == sizeof(Lane)) {
         if (pass_.keep.first != nullptr) {
-          return RunTilePass<Precision, kAlongWithDropout, In, Out>(pass_, first, end);
+          run = plan_.across ? RunTilePass<Precision, true, true, In, Out>
+                             : RunTilePass<Precision, false, true, In, Out>;
         }
       }
-      RunTilePass<Precision, kAlong, In, Out>(pass_, first, end);
+      run(pass_, first, end);
     });
   }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 
 #include "core/overlap.h"
 #include "core/view.h"
@@ -17,12 +18,13 @@ using enum SoftmaxParams::Role;
 using Axis = Rows<kRoles>::Axis;
 using Views = std::array<const View*, kRoles>;
 
-// Orders axes as they lie in memory, innermost first, so that more of them fold and neighbouring
-// rows share cache lines. The operand whose rows are not dense has more to gain, so it decides.
-void SortByMemoryOrder(std::span<Axis> axes, int64_t input_stride) {
-  const int role = input_stride == 1 ? kOut : kInput;
-  const auto distance = [&](const Axis& axis) {
-    return std::abs(axis.strides[axis.strides[role] == 0 ? kOut : role]);
+// Orders axes as they lie in memory, innermost first, so that more of them fold and rows that share
+// cache lines, in either operand, are handled together.
+void SortByMemoryOrder(std::span<Axis> axes) {
+  const auto distance = [](const Axis& axis) {
+    const int64_t out = std::abs(axis.strides[kOut]);
+    const int64_t input = axis.strides[kInput] == 0 ? out : std::abs(axis.strides[kInput]);
+    return std::pair(std::min(input, out), input);
   };
   for (auto rest = axes.begin(); rest != axes.end(); ++rest) {
     std::iter_swap(rest, std::ranges::min_element(rest, axes.end(), {}, distance));
@@ -55,7 +57,7 @@ SoftmaxParams DescribeRows(const Views& views, int dim, bool plain) {
     for (int role = 0; role < kRoles; ++role) axes[count].strides[role] = stride(role, axis);
     ++count;
   }
-  if (plain && count > 1) SortByMemoryOrder({axes, count}, params.operands[kInput].stride);
+  if (plain && count > 1) SortByMemoryOrder({axes, count});
   for (const Axis& axis : std::span(axes, count)) params.rows.AddOuter(axis);
   return params;
 }
