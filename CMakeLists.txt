@@ -44,7 +44,7 @@ list(JOIN targets "|" targets)
 target_compile_definitions(ferrule PRIVATE
   FERRULE_VERSION="${PROJECT_VERSION}" "HWY_DISABLED_TARGETS=(~(${targets}))")
 # Without contraction, every multiply-add is one that the source asks for, on every path alike.
-target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fno-math-errno)
+target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fno-math-errno -fno-plt)
 # The loops are shaped by hand. Each of these passes undoes some of that: it stalls the code between
 # tiles, serialises interleaved steps, or spills the inner loop's constants.
 set(FERRULE_GCC_TUNING -fno-tree-slp-vectorize -fno-tree-ter -fno-split-loops -fno-unswitch-loops

@@ -8,7 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_native LTO NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_native PRIVATE ferrule Python::NumPy ${CMAKE_DL_LIBS})
-target_compile_options(_native PRIVATE ${FERRULE_WARNINGS})
+target_compile_options(_native PRIVATE ${FERRULE_WARNINGS} -fno-plt)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 
 set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)

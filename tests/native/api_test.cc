@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <iostream>
 #include <limits>
 #include <source_location>
@@ -167,6 +168,8 @@ void CppWrappersPassEveryArgument() {
 }  // namespace
 
 int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
+  // Exit handlers run after this thread's own storage is gone.
+  Expect(std::atexit(LentThreadsGiveTheSameBits) == 0);
   MalformedTensorsAreRefused();
   StructsOfOtherVersionsAreRead();
   LentThreadsGiveTheSameBits();

@@ -1,46 +1,42 @@
 #include "backends/cpu/scratch.h"
 
+#include <hwy/base.h>
+#include <pthread.h>
+
 #include <cstdlib>
 #include <new>
 #include <utility>
-
-#include <hwy/base.h>
 
 namespace ferrule::cpu {
 namespace {
 
 constexpr int64_t kPage = 4096;
 
-struct Spare {
-  Spare() = default;
-  Spare(const Spare&) = delete;
-  Spare& operator=(const Spare&) = delete;
-  ~Spare() { std::free(std::exchange(data, nullptr)); }
-
-  std::byte* data = nullptr;
-  int64_t capacity = 0;
-};
+// Not a thread_local, which would be destroyed before the calls that exit handlers may make.
+pthread_key_t MakeKey() noexcept {
+  pthread_key_t key = 0;
+  pthread_key_create(&key, [](void* buffer) { delete static_cast<Scratch::Buffer*>(buffer); });
+  return key;
+}
 
 // Empty while borrowed: a lent parallel-for may run another call on this thread as it waits.
-thread_local Spare spare;
+Scratch::Buffer& ThreadsBuffer() {
+  static const pthread_key_t key = MakeKey();
+  auto* buffer = static_cast<Scratch::Buffer*>(pthread_getspecific(key));
+  if (buffer == nullptr) pthread_setspecific(key, buffer = new Scratch::Buffer);
+  return *buffer;
+}
 
 }  // namespace
 
-Scratch::Scratch(int64_t bytes)
-    : data_(std::exchange(spare.data, nullptr)), capacity_(spare.capacity) {
+Scratch::Scratch(int64_t bytes) : home_(ThreadsBuffer()), buffer_(std::move(home_)) {
   // Under AddressSanitizer an exact, fresh buffer lets overruns show.
-  if (data_ != nullptr && capacity_ >= bytes && !HWY_IS_ASAN) return;
-  std::free(data_);
+  if (buffer_.memory != nullptr && buffer_.capacity >= bytes && !HWY_IS_ASAN) return;
+  buffer_.memory.reset();
   void* memory = nullptr;
   if (posix_memalign(&memory, kPage, static_cast<size_t>(bytes)) != 0) throw std::bad_alloc();
-  data_ = static_cast<std::byte*>(memory);
-  capacity_ = bytes;
-}
-
-Scratch::~Scratch() {
-  if (spare.data != nullptr) std::free(spare.data);
-  spare.data = data_;
-  spare.capacity = capacity_;
+  buffer_.memory.reset(static_cast<std::byte*>(memory));
+  buffer_.capacity = bytes;
 }
 
 }  // namespace ferrule::cpu

@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <utility>
 
 #include "core/portable.h"
 
@@ -14,16 +17,24 @@ inline constexpr int64_t kCacheLine = 64;
 // more than the arithmetic done in them.
 class Scratch {
  public:
+  struct Buffer {
+    struct Free {
+      void operator()(std::byte* memory) const { std::free(memory); }
+    };
+    std::unique_ptr<std::byte, Free> memory;
+    int64_t capacity = 0;
+  };
+
   explicit Scratch(int64_t bytes);
-  ~Scratch();
+  ~Scratch() { home_ = std::move(buffer_); }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  std::byte* data() const { return data_; }
+  std::byte* data() const { return buffer_.memory.get(); }
 
  private:
-  std::byte* data_;
-  int64_t capacity_;
+  Buffer& home_;
+  Buffer buffer_;
 };
 
 // Lays out arrays one after another, each on its own cache lines.

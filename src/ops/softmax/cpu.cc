@@ -47,12 +47,10 @@ void ShareBlocks(const Context& context, const SoftmaxPlan& plan) {
     TileWorker<Precision> tiles(plan, layout, own,
                                 {statistics.In(own), exponentials.In(own), plan.tile_elements()});
     RowBlock unwritten = kNoBlock;
-    RowBlock next = kNoBlock;
-    int64_t next_index = -1;
+
     worker.ForEachItem([&](int64_t index) HWY_ATTR {
-      const RowBlock block = index == next_index ? next : plan.blocks[index];
-      next_index = index + 1;
-      next = next_index < plan.blocks.count() ? plan.blocks[next_index] : kNoBlock;
+      const RowBlock block = plan.blocks[index];
+      const RowBlock next = index + 1 < plan.blocks.count() ? plan.blocks[index + 1] : kNoBlock;
       const int64_t last = plan.segments - 1;
       for (int64_t segment = 0; segment < last; ++segment) {
         tiles.Step(unwritten, block, segment, {unwritten, segment + 1}, {block, segment + 1});

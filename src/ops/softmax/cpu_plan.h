@@ -59,8 +59,9 @@ class SoftmaxPlan {
         pitch(RoundUp(full_tile.width, lanes)),
         padded_rows(across ? pitch : blocks.most_rows()) {
     for (int role = 0; role < kRoles; ++role) {
-      Matrix& lines = lines_[role] = RowsOf(static_cast<Role>(role));
-      if (across) std::swap(lines.row_stride, lines.stride);
+      const Matrix rows = RowsOf(static_cast<Role>(role));
+      lines_[role] = {rows.data, rows.dtype, across ? rows.stride : rows.row_stride,
+                      across ? rows.row_stride : rows.stride};
     }
   }
 

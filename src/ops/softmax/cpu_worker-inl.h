@@ -74,8 +74,8 @@ class TileWorker {
   TileWorker(const SoftmaxPlan& plan, const Layout& layout, std::byte* scratch,
              const BlockState<Lane>& state)
       : plan_(plan), params_(plan.params), layout_(layout), scratch_(scratch), state_(state) {
-    const Matrix input = plan.Operand(kInput);
-    const Matrix out = plan.Operand(kOut);
+    const Matrix& input = plan.Operand(kInput);
+    const Matrix& out = plan.Operand(kOut);
     converts_ = plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype;
     const bool dense_tiles = plan.full_tile.lines == 1 || out.row_stride == plan.full_tile.width;
     streams_ = params_.rows.count * params_.length * SizeOf(out.dtype) >= kStreamingBytes &&
