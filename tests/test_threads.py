@@ -153,14 +153,16 @@ def test_bad_settings_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((4096, 4096), -1), ((2**24,), 0), ((4096, 4096), 0), ((2**19, 32), 0)]
+    ("shape", "dim"),
+    [((4096, 4096), -1), ((2**24,), 0), ((4096, 4096), 0), ((2**17, 32), 0), ((2**19, 32), 0)],
 )
 def test_working_memory_is_a_few_megabytes_a_thread(shape, dim):
     code = f"""
-        import resource
+        def peak_kilobytes():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         x = np.ones({shape}, np.float32)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_kilobytes()
         ferrule.softmax(x, {dim}, out=x)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        print(peak_kilobytes() - before)
     """
     assert int(run_python(code, FERRULE_NUM_THREADS="1")[0]) < 6 * 1024

@@ -56,7 +56,7 @@ def _compare_rounded(actual: Array, expected: Expected) -> None:
     flushed = expected.gain * 2.0 ** (-1022 if actual.itemsize == 8 else -126)
     allowed = np.where(size == 0, 0, np.where(size < flushed, np.fmax(flushed, allowed), allowed))
 
-    error = np.abs(got - wanted)
+    error = np.where((got == 0) & (np.abs(wanted) < flushed), 0, np.abs(got - wanted))
     same_special = np.where(np.isnan(wanted), np.isnan(got), got == wanted.astype(actual.dtype))
     _report(~(same_special | (np.isfinite(wanted) & (error <= allowed))), got, wanted)
 

@@ -125,7 +125,16 @@ def _cases() -> Iterator[Case]:
         yield Case(_arguments, (), dtype)
         yield Case(_arguments, (), dtype, 0, out="new")
         yield Case(_arguments, (1500, 300), dtype, 0)
-    for shape in [(32768, 9), (32769, 9), (70000, 3), (32768, 33), (131073, 64), (0, 9)]:
+    for shape in [
+        (32768, 9),
+        (32769, 9),
+        (70000, 3),
+        (32768, 33),
+        (32769, 33),
+        (131072, 32),
+        (131073, 64),
+        (0, 9),
+    ]:
         yield Case(_arguments, shape, "f32", 0)
     yield Case(_arguments, (8_400_001,), "f32")
     yield Case(_arguments, (1700, 5001), "f32", out="padded")

@@ -108,6 +108,8 @@ class SoftmaxPlan {
   static constexpr int64_t kTileElements = 4096;
   static constexpr int64_t kLongestLine = 2048;
   static constexpr int64_t kLineMultiple = 32;
+  // Past this, the maxima and sums of so many short segments would take megabytes.
+  static constexpr int64_t kLongestAcross = int64_t{1} << 17;
   // Lines narrower than this waste memory bandwidth.
   static constexpr int64_t kWideLine = 256;
   // Across rows a segment is summed term by term. With more, f32 results would lose accuracy.
@@ -128,8 +130,8 @@ class SoftmaxPlan {
     if (params.queries != 0) return false;
     const bool is_short = params.length < (params.dropout.active ? kTermsInF32 + 1 : kShortRow);
     if (is_short && run >= kShortRow) return true;
-    return params.plain && run >= kLineMultiple && RowsOf(kInput).is_transposed() &&
-           !RowsOf(kOut).has_dense_rows();
+    return params.plain && params.length <= kLongestAcross && run >= kLineMultiple &&
+           RowsOf(kInput).is_transposed() && !RowsOf(kOut).has_dense_rows();
   }
 
   int64_t SegmentLength() const {
