@@ -137,6 +137,7 @@ def _cases() -> Iterator[Case]:
     ]:
         yield Case(_arguments, shape, "f32", 0)
     yield Case(_arguments, (8_400_001,), "f32")
+    yield Case(_arguments, (4200, 33, 61), "f32", 1)
     yield Case(_arguments, (1700, 5001), "f32", out="padded")
 
 
