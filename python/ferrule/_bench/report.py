@@ -90,7 +90,8 @@ def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
         lines += ["", f"### {operator}", "", *_align(rows), ""]
         lines += [
             f"- Over {peer}, {s['cases']} of {len(group)}: "
-            f"geometric mean {s['geometric_mean']:.2f}x, worst {s['worst']:.2f}x (`{s['worst_case']}`)"
+            f"geometric mean {s['geometric_mean']:.2f}x, "
+            f"worst {s['worst']:.2f}x (`{s['worst_case']}`)"
             for peer, s in _summarise(group).items()
         ]
     return "\n".join(lines)
