@@ -19,7 +19,7 @@ class Scratch {
  public:
   struct Buffer {
     struct Free {
-      void operator()(std::byte* memory) const { std::free(memory); }
+      void operator()(std::byte* bytes) const { std::free(bytes); }
     };
     std::unique_ptr<std::byte, Free> memory;
     int64_t capacity = 0;
