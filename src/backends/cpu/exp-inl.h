@@ -84,14 +84,6 @@ HWY_INLINE hn::Vec<D> ExpOfNonPositive(D d, hn::Vec<D> x) {
   return one[0];
 }
 
-// A sum whose error does not grow with the number of terms.
-template <class V>
-HWY_INLINE void AddCompensated(V term, V& sum, V& lost) {
-  const V total = hn::Add(sum, term);
-  lost = hn::Add(lost, hn::Add(hn::Sub(sum, total), term));
-  sum = total;
-}
-
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kLeastCostPerWorker = 8192;
 // Enough runs to even out slow threads and uneven items, and few enough to cost nothing.
 constexpr int64_t kRunsPerShare = 16;
+// Hardware prefetches past the end of one worker's scratch, and would take the next one's lines.
+constexpr int64_t kGapBetweenWorkers = 4096;
 
 // Flushing subnormals is a setting of each thread. If they differed, a result's bits would depend
 // on which thread made it.
@@ -43,7 +45,8 @@ Team::Team(const Context& context, const Job& job)
     : context_(context),
       items_(job.items),
       size_(SizeFor(context, job)),
-      worker_stride_(RoundUp<int64_t>(sizeof(Share) + job.worker_bytes, alignof(Share))),
+      worker_stride_(
+          RoundUp<int64_t>(sizeof(Share) + job.worker_bytes + kGapBetweenWorkers, alignof(Share))),
       scratch_(size_ * worker_stride_ + job.shared_bytes) {}
 
 void Team::Launch(ferrule_task task, void* task_data) {

@@ -19,8 +19,11 @@ class RowBlocks {
   };
 
   RowBlocks(const Rows<kOperands>& rows, int64_t most_rows)
-      : rows_(rows), run_(rows.inner().length), block_rows_(std::min(run_, most_rows)) {
-    if (block_rows_ == rows.count) return;  // Spares small calls the divisions.
+      : rows_(rows),
+        run_(rows.inner().length),
+        block_rows_(std::min(run_, most_rows)),
+        count_(rows.count > 0 ? 1 : 0) {
+    if (rows.count <= block_rows_) return;  // Spares small calls the divisions.
     per_run_ = CeilDiv(run_, block_rows_);
     count_ = rows.count / run_ * per_run_;
   }
@@ -43,7 +46,7 @@ class RowBlocks {
   int64_t run_;
   int64_t block_rows_;
   int64_t per_run_ = 1;
-  int64_t count_ = 1;
+  int64_t count_;
 };
 
 }  // namespace ferrule::cpu

@@ -6,10 +6,10 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cstdint>
 #include <cstdlib>
-#include <utility>
+#include <span>
 
 #include "backends/cpu/copy.h"
 #include "backends/cpu/parallel.h"
@@ -18,7 +18,10 @@
 
 namespace ferrule::cpu {
 
-// Adds `recent` to `totals`, and zeroes it. Both are padded to a cache line.
+// A row of sums is padded to this many: two of the widest vectors.
+inline constexpr int64_t kSumsMultiple = 32;
+
+// Adds `recent` to `totals`, and zeroes it. Both are padded.
 void Flush(float* recent, double* totals, int64_t count);
 void Flush(double* recent, double* totals, int64_t count);
 
@@ -27,6 +30,13 @@ void StoreRounded(const double* values, int64_t count, const Matrix& row);
 
 // Evenly spaced rows. The arrays have an entry for each operand.
 struct RowTile {
+  template <class Operand>
+  Matrix Of(const Operand* operands, int role) const {
+    const Operand& operand = operands[role];
+    return {operand.data + offsets[role] * SizeOf(operand.dtype), operand.dtype, row_strides[role],
+            operand.stride};
+  }
+
   int64_t rows;
   const int64_t* offsets;
   const int64_t* row_strides;
@@ -38,27 +48,21 @@ class RowSums {
  public:
   using Sums = SummedRows<kOperands>;
 
-  using Targets = std::array<const Sums*, 2>;
+  using Targets = std::span<const Sums* const>;
 
-  // There may be a second target over the same rows. With one that is not wanted, nothing is
-  // summed. `leader` is the operand whose memory order the tiles follow.
-  RowSums(const Targets& targets, int leader, int64_t most_rows)
-      : RowSums(targets, *targets[0], leader, most_rows) {}
-
-  RowSums(const Targets& targets, const Sums& sums, int leader, int64_t most_rows)
+  // `sums` gives the rows, which every target shares. With no target, nothing is summed. `leader`
+  // is the operand whose memory order the tiles follow.
+  RowSums(const Sums& sums, Targets targets, int leader, int64_t most_rows)
       : targets_(targets),
         sums_(sums),
         runs_along_sum_(sums.summed.count > 1 &&
                         (sums.kept.count == 1 || std::abs(sums.summed.inner().strides[leader]) <
                                                      std::abs(sums.kept.inner().strides[leader]))),
         kept_(sums.kept, runs_along_sum_ ? 1 : most_rows),
-        summed_(sums.summed.count == 0 ? no_rows_ : sums.summed,
-                runs_along_sum_ ? std::min(most_rows, kTermsInLane) : 1),
-        tiles_(sums.summed.count == 0 ? 0 : summed_.count()),
-        chunks_(std::max<int64_t>(
-            std::min({kJobsWanted / kept_.count(), tiles_, sums.summed.count / kTermsInLane}), 1)),
-        width_(RoundUp(sums.length, kCacheLine / 4)),
-        pitch_(targets[1] != nullptr ? 2 * width_ : (sums.data != nullptr) * width_),
+        summed_(sums.summed, runs_along_sum_ ? std::min(most_rows, kTermsInLane) : 1),
+        chunks_(ChunkCount()),
+        width_(RoundUp(sums.length, kSumsMultiple)),
+        pitch_(std::ssize(targets) * width_),
         size_(kept_.most_rows() * pitch_) {}
 
   int64_t most_rows() const { return kept_.most_rows() * summed_.most_rows(); }
@@ -69,13 +73,13 @@ class RowSums {
     totals_ = scratch.Add<double>(size_);
     const int64_t jobs = kept_.count() * chunks_;
     return {.items = jobs,
-            .item_cost = CeilDiv(tiles_, chunks_) * most_rows() * row_cost,
+            .item_cost = CeilDiv(summed_.count(), chunks_) * most_rows() * row_cost,
             .worker_bytes = scratch.bytes(),
             .shared_bytes = chunks_ > 1 ? jobs * size_ * int64_t{sizeof(double)} : 0};
   }
 
   // In `visit(tile, sums, pitch)` a row adds to the lanes at sums + row * pitch: `length` of them,
-  // padded to a cache line, for each target. `sums` is null if nothing is summed. Merge must
+  // padded, for each target. `sums` is null if nothing is summed. Merge must
   // follow.
   template <class Visit>
   [[gnu::always_inline]] void RunJob(int64_t job, const Team& team, std::byte* scratch,
@@ -88,16 +92,16 @@ class RowSums {
     std::fill_n(recent, size, 0);
     std::fill_n(totals, size, 0);
 
-    const int64_t end = tiles_ * (chunk + 1) / chunks_;
+    const int64_t end = summed_.count() * (chunk + 1) / chunks_;
     int64_t terms = 0;
-    for (int64_t index = tiles_ * chunk / chunks_; index < end; ++index) {
+    for (int64_t index = summed_.count() * chunk / chunks_; index < end; ++index) {
       const auto summed = summed_[index];
       int64_t offsets[Sums::kOffsets];
       int64_t ahead[Sums::kOffsets];
       for (int i = 0; i < Sums::kOffsets; ++i) {
         offsets[i] = kept.offsets[i] + summed.offsets[i];
-        ahead[i] = tiles_ > 1 ? summed.rows * sums_.summed.inner().strides[i]
-                              : kept.rows * sums_.kept.inner().strides[i];
+        ahead[i] = summed_.count() > 1 ? summed.rows * sums_.summed.inner().strides[i]
+                                       : kept.rows * sums_.kept.inner().strides[i];
       }
       const auto& run = (runs_along_sum_ ? sums_.summed : sums_.kept).inner();
       visit(RowTile{kept.rows * summed.rows, offsets, run.strides, ahead},
@@ -126,13 +130,20 @@ class RowSums {
   static constexpr int64_t kJobsWanted = 32;
   static constexpr int64_t kTermsInLane = 32;
 
+  // A power of two, which most thread counts share evenly.
+  int64_t ChunkCount() const {
+    const int64_t most = std::min(
+        {kJobsWanted / kept_.count(), summed_.count(), sums_.summed.count / (2 * kTermsInLane)});
+    return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(most, 1)));
+  }
+
   double* ChunkTotals(const Team& team, int64_t job) const {
     return reinterpret_cast<double*>(team.shared_scratch()) + job * size_;
   }
 
   void Store(const RowBlocks<Sums::kOffsets>::Block& kept, const double* totals) const {
     for (const Sums* target : targets_) {
-      if (target != nullptr && target->data != nullptr) {
+      if (target->data != nullptr) {
         const Matrix rows = {target->data + kept.offsets[Sums::kTarget] * SizeOf(target->dtype),
                              target->dtype, sums_.kept.inner().strides[Sums::kTarget],
                              target->stride};
@@ -143,13 +154,11 @@ class RowSums {
     }
   }
 
-  Rows<Sums::kOffsets> no_rows_;  // In place of an empty sum, which RowBlocks cannot cut.
   Targets targets_;
   const Sums& sums_;
   bool runs_along_sum_;
   RowBlocks<Sums::kOffsets> kept_;
   RowBlocks<Sums::kOffsets> summed_;
-  int64_t tiles_;
   int64_t chunks_;
   int64_t width_;
   int64_t pitch_;

@@ -10,6 +10,7 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -245,6 +246,65 @@ HWY_INLINE void ReadRow(D d, const T* row, int64_t count, hn::Vec<D> padding, co
   if (i < count) {
     use(i, hn::IfThenElse(hn::FirstN(d, count - i), LoadLast(d, row, i, count), padding));
   }
+}
+
+// Two vectors' worth of columns of dense rows. A row's last span may be partial.
+template <class D, bool kWhole>
+struct Span {
+  // Lanes past the row's end are zero.
+  template <class T>
+  HWY_INLINE VectorPair<D> Load(const T* row) const {
+    const D d;
+    if (kWhole) return {LoadWide(d, row + begin), LoadWide(d, row + begin + kN)};
+    const auto last = [&](int64_t from) FERRULE_INLINE {
+      const auto v = LoadLast(d, row, from, end);
+      return HWY_MEM_OPS_MIGHT_FAULT ? hn::IfThenElseZero(hn::FirstN(d, end - from), v) : v;
+    };
+    if (end - begin <= kN) return {last(begin), hn::Zero(d)};
+    return {LoadWide(d, row + begin), last(begin + kN)};
+  }
+
+  template <class T>
+  HWY_INLINE void Store(VectorPair<D> pair, T* row) const {
+    const D d;
+    if (kWhole) return StorePair(d, pair, row + begin);
+    const bool has_high = end - begin > kN;
+    const int64_t from = has_high ? begin + kN : begin;
+    if (has_high) StoreNarrow(d, pair.low, row + begin);
+    hn::StoreN(Narrow<T>(d, has_high ? pair.high : pair.low), hn::Rebind<T, D>(), row + from,
+               end - from);
+  }
+
+  HWY_INLINE VectorPair<D> ZeroPastEnd(VectorPair<D> pair) const {
+    if (kWhole) return pair;
+    return {hn::IfThenElseZero(hn::FirstN(D(), end - begin), pair.low),
+            hn::IfThenElseZero(hn::FirstN(D(), std::max<int64_t>(end - begin - kN, 0)), pair.high)};
+  }
+
+  HWY_INLINE int64_t size() const { return kWhole ? 2 * kN : end - begin; }
+
+  // `row` need not be valid.
+  template <class T>
+  HWY_INLINE void Prefetch(uintptr_t row) const {
+    PrefetchBytes(row + begin * sizeof(T), 2 * kN * sizeof(T));
+  }
+
+  static constexpr int64_t kN = kLanes<D>;
+  int64_t begin;
+  int64_t end;
+};
+
+// Calls visit(span) to cover [begin, end) exactly once.
+template <class D, class Visit>
+HWY_INLINE void ForEachSpan(D /*d*/, int64_t begin, int64_t end, const Visit& visit) {
+  for (; begin + 2 * kLanes<D> <= end; begin += 2 * kLanes<D>) visit(Span<D, true>{begin, end});
+  if (begin < end) visit(Span<D, false>{begin, end});
+}
+
+// Applies `op` to the low vectors of the pairs, and then to the high ones.
+template <class Op, class D, class... Pairs>
+HWY_INLINE VectorPair<D> Both(const Op& op, VectorPair<D> first, Pairs... rest) {
+  return {op(first.low, rest.low...), op(first.high, rest.high...)};
 }
 
 // Fills [begin, end) of a dense row from make(i), the vector that starts at element i. The last

@@ -1,4 +1,5 @@
 // A tile's rows are all measured before any is written, so that no row waits for its square root.
+// They are then written a few at a time, which share each load of the weight and of its gradient.
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
@@ -9,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "ops/norm/cpu.cc"
 #include <hwy/foreach_target.h>
 
-#include "ops/norm/cpu_row-inl.h"
+#include "ops/norm/cpu_statistics-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
@@ -17,22 +18,106 @@ namespace {
 
 using enum NormParams::Role;
 
-// A worker's scratch, and the steps that both directions take with it.
+using FloatPair = VectorPair<Floats>;
+
+HWY_INLINE FloatPair LoadPair(const float* from) {
+  return {hn::Load(Floats(), from), hn::Load(Floats(), from + kFloats)};
+}
+
+// Prefetches the next tile in the order of its addresses, which memory serves faster than strips.
+template <class T>
+class Lookahead {
+ public:
+  Lookahead(const Matrix& tile, int64_t ahead) : next_(tile.Address<T>(0) + ahead * sizeof(T)) {}
+
+  template <class Span>
+  HWY_INLINE void Fetch(Span span) {
+    PrefetchBytes(next_, 2 * kFloats * sizeof(T));
+    next_ += span.size() * sizeof(T);
+  }
+
+ private:
+  uintptr_t next_;
+};
+
+// Calls visit(span, first, end) to cover a tile, a few rows at a time.
+template <class Visit>
+HWY_INLINE void ForEachStrip(const NormTile& tile, const Visit& visit) {
+  constexpr int64_t kRowsAtOnce = 8;
+  for (int64_t first = 0; first < tile.rows; first += kRowsAtOnce) {
+    const int64_t end = std::min(first + kRowsAtOnce, tile.rows);
+    ForEachSpan(Floats(), 0, tile.length,
+                [&](auto span) FERRULE_INLINE { visit(span, first, end); });
+  }
+}
+
+template <bool kShifted, class T, bool kCentres>
+HWY_NOINLINE void WriteNormalised(const NormTile tile,
+                                  const NormStatistics<T, kCentres, false>& rows, const float* bias,
+                                  const int64_t* ahead) {
+  Lookahead<T> next_x(tile.x, ahead[kX]);
+  ForEachStrip(tile, [&](auto span, int64_t first, int64_t end) FERRULE_INLINE {
+    const FloatPair weights = LoadPair(tile.weight + span.begin);
+    const FloatPair biases = kCentres ? LoadPair(bias + span.begin) : weights;
+    for (int64_t row = first; row < end; ++row) {
+      next_x.Fetch(span);
+      const auto result = [&](auto x, auto w, auto b) FERRULE_INLINE {
+        const auto n = rows.template Normalise<kShifted>(x, row);
+        return kCentres ? hn::MulAdd(n, w, b) : hn::Mul(n, w);
+      };
+      span.Store(Both(result, span.Load(tile.x.Row<T>(row)), weights, biases),
+                 tile.out.Row<T>(row));
+    }
+  });
+}
+
+template <bool kShifted, class T, bool kCentres>
+HWY_NOINLINE void WriteGradients(const NormTile tile, const NormStatistics<T, kCentres, true>& rows,
+                                 float* grad_weight, float* grad_bias, const int64_t* ahead) {
+  const Floats d;
+  Lookahead<T> next_x(tile.x, ahead[kX]);
+  Lookahead<T> next_g(tile.g, ahead[kGradOut]);
+  ForEachStrip(tile, [&](auto span, int64_t first, int64_t end) FERRULE_INLINE {
+    const FloatPair weights = LoadPair(tile.weight + span.begin);
+    FloatPair of_weight = LoadPair(grad_weight + span.begin);
+    FloatPair of_bias = kCentres ? LoadPair(grad_bias + span.begin) : of_weight;
+    for (int64_t row = first; row < end; ++row) {
+      next_x.Fetch(span);
+      next_g.Fetch(span);
+      const auto dx = [&](auto x, auto g, auto w, auto& dw, auto& db) FERRULE_INLINE {
+        const auto n = rows.template Normalise<kShifted>(x, row);
+        dw = hn::MulAdd(g, n, dw);
+        db = hn::Add(db, g);
+        const auto h = kCentres ? hn::MulSub(g, w, hn::Set(d, rows.mean_h[row])) : hn::Mul(g, w);
+        const auto v =
+            hn::Mul(hn::NegMulAdd(n, hn::Set(d, rows.mean_hn[row]), h), hn::Set(d, rows.gain[row]));
+        return kShifted ? hn::Mul(v, hn::Set(d, rows.scale[row])) : v;
+      };
+      const FloatPair x = span.Load(tile.x.Row<T>(row));
+      const FloatPair g = span.Load(tile.g.Row<T>(row));
+      span.Store({dx(x.low, g.low, weights.low, of_weight.low, of_bias.low),
+                  dx(x.high, g.high, weights.high, of_weight.high, of_bias.high)},
+                 tile.out.Row<T>(row));
+    }
+    StorePair(d, of_weight, grad_weight + span.begin);
+    if (kCentres) StorePair(d, of_bias, grad_bias + span.begin);
+  });
+}
+
+// A worker's scratch, and the way between a tile's operands and its dense rows.
 class NormTiles {
  public:
   explicit NormTiles(const NormParams& params)
       : params_(params),
-        pitch_(RoundUp(params.length, kCacheLine / 4)),
-        most_rows_(std::clamp<int64_t>(kTileElements / pitch_, 1,
-                                       std::max<int64_t>(params.rows.count, 1))),
-        held_(layout_.Add<float>(2 * most_rows_ * pitch_)),
+        pitch_(RoundUp(params.length, kSumsMultiple)),
+        most_rows_(std::min(std::clamp(kTileElements / pitch_, kFewestRows, kMostNormRows),
+                            std::max<int64_t>(params.rows.count, 1))),
         columns_(layout_.Add<float>(2 * pitch_)),
-        normalisers_(layout_.Add<Normaliser>(most_rows_)),
-        means_(layout_.Add<TwoTerms>(most_rows_)) {
+        gathered_columns_(layout_.Add<std::byte>(pitch_ * sizeof(double))) {
     for (int role = 0; role < kRoles; ++role) {
       const bool strided =
           params.operands[role].data != nullptr && params.operands[role].stride != 1;
-      staging_[role] = layout_.Add<float>(strided ? most_rows_ * pitch_ : 0);
+      staging_[role] = layout_.Add<std::byte>(strided ? most_rows_ * pitch_ * sizeof(float) : 0);
     }
   }
 
@@ -45,129 +130,56 @@ class NormTiles {
     if (params_.centres) HoldColumns(params_.bias, 0, columns_.In(scratch) + pitch_, scratch);
   }
 
-  template <bool kCentres, class T>
-  HWY_NOINLINE void Forward(const RowTile& tile, std::byte* scratch) const {
-    const Floats d;
-    const Matrix x = Measure<kCentres, T>(tile, scratch);
-    const Matrix out = DenseStandIn(RowsOf(kOut, tile), params_.length, Staging(kOut, scratch));
-    const float* weight = columns_.In(scratch);
-    const float* bias = weight + pitch_;
+  // For the gradient, `sums` has the weight's and then the bias's.
+  template <class T, bool kCentres, bool kBackward>
+  HWY_NOINLINE void Run(const RowTile& place, float* sums, std::byte* scratch) const {
     const int64_t length = params_.length;
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const Normalised normalised = NormalisedRow(row, scratch);
-      const uintptr_t next = x.Address<T>(row) + tile.ahead[kX] * sizeof(T);
-      WriteRow<Range::kAny>(d, out.Row<T>(row), 0, length, [&](int64_t i) FERRULE_INLINE {
-        PrefetchBytes(next + i * sizeof(T), 1);
-        const auto v = normalised.template At<kCentres>(i);
-        const auto w = hn::LoadU(d, weight + i);
-        return kCentres ? hn::MulAdd(v, w, hn::LoadU(d, bias + i)) : hn::Mul(v, w);
-      });
+    const auto rows_of = [&](int role) { return place.Of(params_.operands, role); };
+    const auto gather = [&](int role) {
+      return Gather(rows_of(role), place.rows, length, staging_[role].In(scratch));
+    };
+    const NormTile tile = {.x = gather(kX),
+                           .g = kBackward ? gather(kGradOut) : Matrix{.dtype = FERRULE_F32},
+                           .out = DenseStandIn(rows_of(kOut), length, staging_[kOut].In(scratch)),
+                           .weight = columns_.In(scratch),
+                           .rows = place.rows,
+                           .length = length};
+    const NormStatistics<T, kCentres, kBackward> rows(params_, tile);
+    if constexpr (kBackward) {
+      const auto write =
+          rows.shifted ? WriteGradients<true, T, kCentres> : WriteGradients<false, T, kCentres>;
+      write(tile, rows, sums, sums + pitch_, place.ahead);
+    } else {
+      const auto write =
+          rows.shifted ? WriteNormalised<true, T, kCentres> : WriteNormalised<false, T, kCentres>;
+      write(tile, rows, tile.weight + pitch_, place.ahead);
     }
-    Scatter(out, RowsOf(kOut, tile), tile.rows, params_.length);
+    Scatter(tile.out, rows_of(kOut), place.rows, length);
   }
 
-  // With n the normalised x and h = grad_out * weight, dx = (h - mean(h) - n * mean(h * n)) /
-  // deviation.
-  template <bool kCentres, class T>
-  HWY_NOINLINE void Backward(const RowTile& tile, float* sums, std::byte* scratch) const {
-    const Floats d;
-    const Matrix x = Measure<kCentres, T>(tile, scratch);
-    const Matrix g =
-        Gather(RowsOf(kGradOut, tile), tile.rows, params_.length, Staging(kGradOut, scratch));
-    const float* weight = columns_.In(scratch);
-    float* const grad_bias = sums + pitch_;
-    const int64_t length = params_.length;
-    const auto products = [&](int64_t row) {
-      return held_.In(scratch) + (most_rows_ + row) * pitch_;
-    };
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const Normalised normalised = NormalisedRow(row, scratch);
-      const T* incoming = g.Row<T>(row);
-      const uintptr_t next = x.Address<T>(row) + tile.ahead[kX] * sizeof(T);
-      float* h = products(row);
-      means_.In(scratch)[row] =
-          Means(params_, [&](int64_t i, auto load, auto& of_h, auto& of_hn) FERRULE_INLINE {
-            PrefetchBytes(next + i * sizeof(T), 1);
-            const auto n = normalised.template At<kCentres>(i);
-            const auto grad = load(incoming, hn::Zero(d));
-            const auto product = hn::Mul(grad, hn::Load(d, weight + i));
-            hn::Store(product, d, h + i);
-            hn::Store(hn::MulAdd(grad, n, hn::Load(d, sums + i)), d, sums + i);
-            of_hn = hn::MulAdd(product, n, of_hn);
-            if (!kCentres) return;
-            hn::Store(hn::Add(grad, hn::Load(d, grad_bias + i)), d, grad_bias + i);
-            of_h = hn::Add(of_h, product);
-          });
-    }
-
-    const Matrix dx = DenseStandIn(RowsOf(kOut, tile), params_.length, Staging(kOut, scratch));
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const Normalised normalised = NormalisedRow(row, scratch);
-      const auto of_h = hn::Set(d, means_.In(scratch)[row].first);
-      const auto of_hn = hn::Set(d, means_.In(scratch)[row].second);
-      const auto scale = hn::Set(d, normalisers_.In(scratch)[row].scale);
-      const uintptr_t next = g.Address<T>(row) + tile.ahead[kGradOut] * sizeof(T);
-      const float* h = products(row);
-      WriteRow<Range::kAny>(d, dx.Row<T>(row), 0, length, [&](int64_t i) FERRULE_INLINE {
-        PrefetchBytes(next + i * sizeof(T), 1);
-        const auto centred = kCentres ? hn::Sub(hn::LoadU(d, h + i), of_h) : hn::LoadU(d, h + i);
-        const auto v = hn::NegMulAdd(normalised.template At<kCentres>(i), of_hn, centred);
-        return hn::Mul(hn::Mul(v, normalised.gain), scale);
-      });
-    }
-    Scatter(dx, RowsOf(kOut, tile), tile.rows, params_.length);
+  template <bool kBackward>
+  auto Kernel() const {
+    decltype(&NormTiles::Run<float, true, true>) kernel = nullptr;
+    WithDataType(params_.operands[kX].dtype, [&]<class T>(T) HWY_ATTR {
+      kernel = params_.centres ? &NormTiles::Run<T, true, kBackward>
+                               : &NormTiles::Run<T, false, kBackward>;
+    });
+    return kernel;
   }
 
  private:
-  static constexpr int64_t kTileElements = 2048;
-
-  struct Normalised {
-    template <bool kCentres>
-    HWY_INLINE FloatVector At(int64_t i) const {
-      const auto v = hn::LoadU(Floats(), held + i);
-      return hn::Mul(kCentres ? hn::Sub(v, residue) : v, gain);
-    }
-
-    const float* held;
-    FloatVector residue;
-    FloatVector gain;
-  };
-
-  HWY_INLINE Normalised NormalisedRow(int64_t row, std::byte* scratch) const {
-    const Normaliser& own = normalisers_.In(scratch)[row];
-    return {held_.In(scratch) + row * pitch_, hn::Set(Floats(), own.residue),
-            hn::Set(Floats(), own.gain)};
-  }
-
-  Matrix RowsOf(NormParams::Role role, const RowTile& tile) const {
-    const NormParams::Operand& operand = params_.operands[role];
-    return {operand.data + tile.offsets[role] * SizeOf(operand.dtype), operand.dtype,
-            tile.row_strides[role], operand.stride};
-  }
-
-  std::byte* Staging(NormParams::Role role, std::byte* scratch) const {
-    return reinterpret_cast<std::byte*>(staging_[role].In(scratch));
-  }
-
-  template <bool kCentres, class T>
-  HWY_INLINE Matrix Measure(const RowTile& tile, std::byte* scratch) const {
-    const Matrix x = Gather(RowsOf(kX, tile), tile.rows, params_.length, Staging(kX, scratch));
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      normalisers_.In(scratch)[row] =
-          MeasureRow<kCentres>(params_, x.Row<const T>(row), held_.In(scratch) + row * pitch_);
-    }
-    return x;
-  }
+  static constexpr int64_t kTileElements = 4096;
+  static constexpr int64_t kFewestRows = 4;
 
   void HoldColumns(const NormParams::Operand& operand, float if_absent, float* to,
                    std::byte* scratch) const {
     if (operand.data == nullptr) return void(std::fill_n(to, pitch_, if_absent));
     const Matrix dense = Gather({operand.data, operand.dtype, 0, operand.stride}, 1, params_.length,
-                                reinterpret_cast<std::byte*>(held_.In(scratch)));
+                                gathered_columns_.In(scratch));
     WithFloatingType(operand.dtype, [&]<class T>(T) FERRULE_INLINE {
-      const Floats d;
-      ReadRow(d, dense.Row<const T>(0), params_.length, hn::Zero(d),
-              [&](int64_t i, auto v) FERRULE_INLINE { hn::Store(v, d, to + i); });
+      ForEachSpan(Floats(), 0, params_.length, [&](auto span) FERRULE_INLINE {
+        StorePair(Floats(), span.Load(dense.Row<const T>(0)), to + span.begin);
+      });
     });
   }
 
@@ -175,11 +187,9 @@ class NormTiles {
   int64_t pitch_;
   int64_t most_rows_;
   ScratchLayout layout_;
-  ScratchLayout::Array<float> held_;     // The tile's x, and then its h.
   ScratchLayout::Array<float> columns_;  // The weight, and then the bias.
-  ScratchLayout::Array<Normaliser> normalisers_;
-  ScratchLayout::Array<TwoTerms> means_;
-  ScratchLayout::Array<float> staging_[kRoles];
+  ScratchLayout::Array<std::byte> gathered_columns_;
+  ScratchLayout::Array<std::byte> staging_[kRoles];
 };
 
 void Norm(const Context& context, const NormParams& params) {
@@ -187,36 +197,33 @@ void Norm(const Context& context, const NormParams& params) {
   const RowBlocks<kRoles> blocks(params.rows, tiles.most_rows());
   const int64_t* row_strides = params.rows.inner().strides;
   Team team(context, {.items = blocks.count(),
-                      .item_cost = blocks.most_rows() * (params.length / 2 + 16),
+                      .item_cost = blocks.most_rows() * (params.length / 3 + 8),
                       .worker_bytes = tiles.layout().bytes()});
-  WithDataType(params.operands[kX].dtype, [&]<class T>(T) HWY_ATTR {
-    const auto forward =
-        params.centres ? &NormTiles::Forward<true, T> : &NormTiles::Forward<false, T>;
-    team.Run([&](Worker& worker) HWY_ATTR {
-      tiles.HoldWeightAndBias(worker.scratch());
-      worker.ForEachItem([&](int64_t index) HWY_ATTR {
-        const auto block = blocks[index];
-        const int64_t ahead[kRoles] = {block.rows * row_strides[kX]};
-        (tiles.*forward)({block.rows, block.offsets, row_strides, ahead}, worker.scratch());
-      });
+  const auto kernel = tiles.Kernel<false>();
+  team.Run([&](Worker& worker) HWY_ATTR {
+    tiles.HoldWeightAndBias(worker.scratch());
+    worker.ForEachItem([&](int64_t index) HWY_ATTR {
+      const auto block = blocks[index];
+      const int64_t ahead[kRoles] = {block.rows * row_strides[kX]};
+      (tiles.*kernel)({block.rows, block.offsets, row_strides, ahead}, nullptr, worker.scratch());
     });
   });
 }
 
 void NormBackward(const Context& context, const NormBackwardParams& params) {
   NormTiles tiles(params.norm);
-  RowSums<kRoles, float> sums({&params.grad_weight, &params.grad_bias}, kX, tiles.most_rows());
-  Team team(context, sums.Plan(tiles.layout(), params.norm.length + 32));
-  WithDataType(params.norm.operands[kX].dtype, [&]<class T>(T) HWY_ATTR {
-    const auto backward =
-        params.norm.centres ? &NormTiles::Backward<true, T> : &NormTiles::Backward<false, T>;
-    team.Run([&](Worker& worker) HWY_ATTR {
-      tiles.HoldWeightAndBias(worker.scratch());
-      const auto visit = [&](const RowTile& tile, float* into, int64_t /*pitch*/)
-                             HWY_ATTR { (tiles.*backward)(tile, into, worker.scratch()); };
-      worker.ForEachItem([&](int64_t job)
-                             HWY_ATTR { sums.RunJob(job, team, worker.scratch(), visit); });
-    });
+  // The kernel makes these sums whether or not they are wanted, as they cost little.
+  const NormBackwardParams::Sums* targets[] = {&params.grad_weight, &params.grad_bias};
+  RowSums<kRoles, float> sums(params.grad_weight, {targets, params.norm.centres ? 2U : 1U}, kX,
+                              tiles.most_rows());
+  Team team(context, sums.Plan(tiles.layout(), params.norm.length * 2 / 3 + 16));
+  const auto kernel = tiles.Kernel<true>();
+  team.Run([&](Worker& worker) HWY_ATTR {
+    tiles.HoldWeightAndBias(worker.scratch());
+    const auto visit = [&](const RowTile& tile, float* into, int64_t /*pitch*/)
+                           HWY_ATTR { (tiles.*kernel)(tile, into, worker.scratch()); };
+    worker.ForEachItem([&](int64_t job)
+                           HWY_ATTR { sums.RunJob(job, team, worker.scratch(), visit); });
   });
   sums.Merge(team);
 }

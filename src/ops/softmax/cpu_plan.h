@@ -57,7 +57,7 @@ class SoftmaxPlan {
         full_tile(across ? TileShape{segment_length, blocks.most_rows()}
                          : TileShape{blocks.most_rows(), segment_length}),
         pitch(RoundUp(full_tile.width, lanes)),
-        padded_rows(across ? pitch : blocks.most_rows()) {
+        padded_rows(blocks.most_rows() == 1 && !across ? 1 : RoundUp(blocks.most_rows(), lanes)) {
     for (int role = 0; role < kRoles; ++role) {
       const Matrix rows = RowsOf(static_cast<Role>(role));
       lines_[role] = {rows.data, rows.dtype, across ? rows.stride : rows.row_stride,

@@ -10,7 +10,7 @@
 #include <limits>
 
 #include "backends/cpu/exp-inl.h"
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/reduce-inl.h"
 #include "ops/softmax/cpu_plan.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -78,39 +78,6 @@ class SpanMaximum<D, T, true> {
   hn::Vec<Integers> most_;
   hn::Vec<Integers> least_;
 };
-
-// Combines neighbouring lanes of kCount vectors until they fit in one.
-template <int64_t kCount, class D, class Combine>
-HWY_INLINE hn::Vec<D> FoldVectors(D d, const hn::TFromD<D>* vectors, const Combine& combine) {
-  if constexpr (kCount == 1) {
-    return hn::Load(d, vectors);
-  } else {
-    const auto low = FoldVectors<kCount / 2>(d, vectors, combine);
-    const auto high = FoldVectors<kCount / 2>(d, vectors + kCount / 2 * kLanes<D>, combine);
-    return combine(hn::ConcatEven(d, high, low), hn::ConcatOdd(d, high, low));
-  }
-}
-
-// Reduces each line's vector in `partials` to a value. Done for many lines at once, this takes
-// fewer shuffles, and short lines do not wait on them. It reads whole groups of vectors.
-template <class Lane, class Combine>
-HWY_NOINLINE void ReduceLines(const Lane* partials, int64_t lines, Lane* values, Combine combine) {
-  const hn::ScalableTag<Lane> d;
-  constexpr int64_t kN = kLanes<decltype(d)>;
-  if (lines == 1) {
-    auto v = hn::Load(d, partials);  // The same tree, and so the same bits, with no other lines.
-    for (int64_t lanes = kN; lanes > 1; lanes /= 2) {
-      v = combine(hn::ConcatEven(d, v, v), hn::ConcatOdd(d, v, v));
-    }
-    *values = hn::GetLane(v);
-    return;
-  }
-  for (int64_t line = 0; line < lines; line += kN) {
-    const auto reduced = FoldVectors<kN>(d, partials + line * kN, combine);
-    if (line + kN > lines) return hn::StoreN(reduced, d, values + line, lines - line);
-    hn::StoreU(reduced, d, values + line);
-  }
-}
 
 // Leaves a vector for each line in `partials`.
 template <class T, class Lane>

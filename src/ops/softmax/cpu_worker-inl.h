@@ -9,23 +9,11 @@
 
 #include <optional>
 
+#include "ops/softmax/cpu_scores-inl.h"
 #include "ops/softmax/cpu_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
-
-// Sets the tile in scratch to `from`, or adds `from` to it.
-template <bool kAdd, class T, class Lane>
-HWY_NOINLINE void Accumulate(const Matrix& from, const Matrix& tile, const TileShape shape) {
-  const hn::ScalableTag<Lane> d;
-  for (int64_t line = 0; line < shape.lines; ++line) {
-    Lane* sum = tile.Row<Lane>(line);
-    ReadRow(d, from.Row<const T>(line), shape.width, hn::Zero(d),
-            [&](int64_t i, auto v) FERRULE_INLINE {
-              hn::Store(kAdd ? hn::Add(hn::Load(d, sum + i), v) : v, d, sum + i);
-            });
-  }
-}
 
 // Where a block's exponentials and statistics wait to be written.
 template <class Lane>
@@ -53,19 +41,25 @@ class TileWorker {
     Layout(const SoftmaxPlan& plan, ScratchLayout& scratch)
         : partials(scratch.Add<Lane>(plan.across ? 0 : RoundUp(plan.full_tile.lines, kN) * kN)),
           scaled_factors(scratch.Add<Lane>(plan.padded_rows)),
-          gathered(scratch.Add<std::byte>(plan.tile_elements() * sizeof(double))),
-          scores(scratch.Add<std::byte>(plan.tile_elements() * sizeof(Lane))),
           outgoing(scratch.Add<Lane>(2 * plan.tile_elements())),
           keep(scratch.Add<int16_t>(
               plan.params.dropout.active
                   ? KeepMask::Room(plan.params.length, plan.blocks.most_rows(), plan.segment_length)
                   : 0)),
-          transposed_keep(scratch.Add<int16_t>(plan.across ? plan.tile_elements() : 0)) {}
+          transposed_keep(scratch.Add<int16_t>(
+              plan.across && plan.params.dropout.active ? plan.tile_elements() : 0)) {
+      for (const auto role : {kInput, kMask, kBias}) {
+        const int64_t elements =
+            plan.Has(kMask) || plan.Has(kBias) || role == kInput ? plan.tile_elements() : 0;
+        gathered[role] = scratch.Add<std::byte>(elements * sizeof(double));
+        terms[role] = scratch.Add<std::byte>(elements * sizeof(Lane));
+      }
+    }
 
     ScratchLayout::Array<Lane> partials;
     ScratchLayout::Array<Lane> scaled_factors;
-    ScratchLayout::Array<std::byte> gathered;
-    ScratchLayout::Array<std::byte> scores;
+    ScratchLayout::Array<std::byte> gathered[3];
+    ScratchLayout::Array<std::byte> terms[3];  // The first then holds their sum.
     ScratchLayout::Array<Lane> outgoing;  // Two tiles: one is filled while the other is streamed.
     ScratchLayout::Array<int16_t> keep;
     ScratchLayout::Array<int16_t> transposed_keep;
@@ -77,6 +71,10 @@ class TileWorker {
     const Matrix& input = plan.Operand(kInput);
     const Matrix& out = plan.Operand(kOut);
     converts_ = plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype;
+    const auto differs = [&](auto role) {
+      return plan.Has(role) && plan.Operand(role).dtype != input.dtype;
+    };
+    mixes_types_ = differs(kMask) || differs(kBias);
     const bool dense_tiles = plan.full_tile.lines == 1 || out.row_stride == plan.full_tile.width;
     streams_ = params_.rows.count * params_.length * SizeOf(out.dtype) >= kStreamingBytes &&
                out.data != input.data && out.has_dense_rows() && dense_tiles;
@@ -121,8 +119,7 @@ class TileWorker {
       Write(kOut, written, read, segment);
     }
     if (plan_.across || read.rows == 0) return;
-    ReduceLines(pass_.partial_sums, read.rows, pass_.statistics.sums,
-                [](auto a, auto b) FERRULE_INLINE { return hn::Add(a, b); });
+    SumLines(pass_.partial_sums, read.rows, pass_.statistics.sums);
   }
 
  private:
@@ -154,33 +151,48 @@ class TileWorker {
     }
   }
 
+  Matrix Gathered(SoftmaxParams::Role role, const RowBlock& block, int64_t segment) const {
+    const TileShape shape = plan_.Shape(block, segment);
+    return Gather(plan_.Tile(role, block, segment), shape.lines, shape.width,
+                  layout_.gathered[role].In(scratch_));
+  }
+
+  // (input + mask) + bias in scratch. Along rows it also leaves each line's maxima in `partials`.
+  Matrix SumOfTerms(const RowBlock& block, int64_t segment) const {
+    const TileShape shape = plan_.Shape(block, segment);
+    const auto in_scratch = [&](int term) {
+      return Matrix{layout_.terms[term].In(scratch_),
+                    sizeof(Lane) == sizeof(float) ? FERRULE_F32 : FERRULE_F64, plan_.pitch, 1};
+    };
+    Matrix terms[3];
+    int count = 0;
+    for (const auto role : {kInput, kMask, kBias}) {
+      if (!plan_.Has(role)) continue;
+      terms[count] = Gathered(role, block, segment);
+      if (mixes_types_) terms[count] = Widened<Lane>(terms[count], in_scratch(count), shape);
+      ++count;
+    }
+    Lane* partials = plan_.across ? nullptr : layout_.partials.In(scratch_);
+    WithFloatingType(terms[0].dtype, [&]<class T>(T) FERRULE_INLINE {
+      const auto add = count == 1   ? AddTerms<1, T, Lane>
+                       : count == 2 ? AddTerms<2, T, Lane>
+                                    : AddTerms<3, T, Lane>;
+      add(terms, in_scratch(0), shape, partials);
+    });
+    return in_scratch(0);
+  }
+
   void PrepareScores(const RowBlock& block, int64_t segment) {
     const TileShape shape = plan_.Shape(block, segment);
-    const auto gather = [&](SoftmaxParams::Role role) FERRULE_INLINE {
-      return Gather(plan_.Tile(role, block, segment), shape.lines, shape.width,
-                    layout_.gathered.In(scratch_));
-    };
-    Matrix scores = gather(kInput);
-    if (converts_) {
-      const Matrix input = scores;
-      scores = {layout_.scores.In(scratch_),
-                sizeof(Lane) == sizeof(float) ? FERRULE_F32 : FERRULE_F64, plan_.pitch, 1};
-      WithFloatingType(input.dtype, [&]<class T>(T) FERRULE_INLINE {
-        Accumulate<false, T, Lane>(input, scores, shape);
-      });
-      for (const auto role : {kMask, kBias}) {
-        if (!plan_.Has(role)) continue;
-        const Matrix addend = gather(role);
-        WithFloatingType(addend.dtype, [&]<class T>(T) FERRULE_INLINE {
-          Accumulate<true, T, Lane>(addend, scores, shape);
-        });
-      }
-    }
+    const Matrix scores = converts_ ? SumOfTerms(block, segment) : Gathered(kInput, block, segment);
     pass_.read.now = scores;
     Lane* partials = layout_.partials.In(scratch_);
     WithTypes([&]<class In>(In, auto) FERRULE_INLINE {
       if (plan_.across) return FindMaximaAcross<In>(scores, shape, pass_.statistics);
-      if (params_.queries == 0) return FindMaximaAlong<In>(scores, shape, partials);
+      if (params_.queries == 0) {
+        if (!converts_) FindMaximaAlong<In>(scores, shape, partials);
+        return;
+      }
       for (int64_t line = 0; line < shape.lines; ++line) {
         const TileShape visible = {1, plan_.VisibleWidth(block, segment, line)};
         FindMaximaAlong<In>(scores.At(line, 0), visible, partials + line * kN);
@@ -287,6 +299,7 @@ class TileWorker {
   std::byte* scratch_;
   BlockState<Lane> state_;
   bool converts_;
+  bool mixes_types_;
   bool streams_;
   int spare_ = 0;
   TilePass<Lane> pass_;

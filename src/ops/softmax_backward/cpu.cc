@@ -26,13 +26,6 @@ constexpr int64_t kTileElements = 2048;
 // Prefetching tensors smaller than this costs more than it gives.
 constexpr size_t kBytesInCache = 8 << 20;
 
-Matrix RowsAt(const SoftmaxParams& lines, int role, const int64_t* offsets,
-              const int64_t* row_strides) {
-  const SoftmaxParams::Operand& operand = lines.operands[role];
-  return {operand.data + offsets[role] * SizeOf(operand.dtype), operand.dtype, row_strides[role],
-          operand.stride};
-}
-
 template <class T>
 class RowPass {
  public:
@@ -40,8 +33,11 @@ class RowPass {
       : lines_(lines),
         writes_dx_(writes_dx),
         prefetches_(lines.rows.count * lines.length * sizeof(T) > kBytesInCache),
-        sums_({&addend}, kProbabilities, RowsAtOnce(lines)),
-        dots_(scratch_.Add<Lane>(sums_.most_rows())),
+        addend_(&addend),
+        sums_(addend, {&addend_, addend.data != nullptr ? 1U : 0U}, kProbabilities,
+              RowsAtOnce(lines)),
+        dots_(scratch_.Add<Lane>(RoundUp(sums_.most_rows(), kLanes<Lanes>))),
+        partials_(scratch_.Add<Lane>(RoundUp(sums_.most_rows(), kLanes<Lanes>) * kLanes<Lanes>)),
         keep_(scratch_.Add<int16_t>(
             lines.dropout.active ? KeepMask::Room(0, sums_.most_rows(), lines.length) : 0)),
         staging_{Staging(kProbabilities), Staging(kOut), Staging(kInput)},
@@ -63,6 +59,7 @@ class RowPass {
 
  private:
   using Lane = LaneFor<T>;
+  using Lanes = hn::ScalableTag<Lane>;
 
   static int64_t RowsAtOnce(const SoftmaxParams& lines) {
     // With fewer, a transposed operand would be fetched for part of each cache line.
@@ -75,7 +72,7 @@ class RowPass {
         });
     const int64_t fewest =
         transposed && lines.length <= 16 * kTileElements ? kCacheLine / sizeof(T) : 1;
-    return std::max(kTileElements / std::max<int64_t>(lines.length, 1), fewest);
+    return std::max(kTileElements / std::max<int64_t>(lines.length, 16), fewest);
   }
 
   ScratchLayout::Array<std::byte> Staging(int role) {
@@ -88,9 +85,7 @@ class RowPass {
   HWY_NOINLINE void Visit(const RowTile& tile, Lane* sums, int64_t sums_pitch, const KeepMask* mask,
                           std::byte* scratch) const {
     const int64_t length = lines_.length;
-    const auto rows_of = [&](int role) {
-      return RowsAt(lines_, role, tile.offsets, tile.row_strides);
-    };
+    const auto rows_of = [&](int role) { return tile.Of(lines_.operands, role); };
     const Matrix y = Gather(rows_of(kProbabilities), tile.rows, length, staging_[0].In(scratch));
     const Matrix g = Gather(rows_of(kOut), tile.rows, length, staging_[1].In(scratch));
     const int64_t first_row = tile.offsets[Addend::kNumber];
@@ -100,47 +95,47 @@ class RowPass {
       keep = mask->DrawLines(first_row * length, row_step * length, tile.rows, length,
                              keep_.In(scratch));
     }
-    const auto visible = [&](int64_t row) FERRULE_INLINE {
-      if (kDrops || lines_.queries == 0) return length;
-      return std::max<int64_t>(lines_.VisibleColumns((first_row + row * row_step) % lines_.queries),
-                               0);
-    };
-    const auto at = [&](int64_t row) FERRULE_INLINE {
-      return GradientRow<T, kDrops>(y.Row<T>(row), g.Row<T>(row), keep.first + row * keep.pitch,
-                                    visible(row));
-    };
+    const Matrix dx = writes_dx_ ? DenseStandIn(rows_of(kInput), length, staging_[2].In(scratch))
+                                 : Matrix{.dtype = y.dtype};
+    const GradientTile<T, kDrops> rows = {y, g, dx, keep, tile.rows, length};
+    const auto scale = static_cast<Lane>(lines_.dropout.scale);
+    const Ahead ahead =
+        prefetches_ ? Ahead{tile.ahead[kProbabilities], tile.ahead[kOut], tile.ahead[kInput]}
+                    : Ahead{};
 
     // All sums come first, so that no row waits for its own.
     Lane* dots = dots_.In(scratch);
-    for (int64_t row = 0; row < tile.rows; ++row) dots[row] = at(row).Dot();
-    const auto scale = static_cast<Lane>(lines_.dropout.scale);
-    if (sums != nullptr) {
+    Lane* partials = partials_.In(scratch);
+    if (!kDrops && lines_.queries != 0) {
+      const auto visible = [&](int64_t row) {
+        const int64_t query = (first_row + row * row_step) % lines_.queries;
+        return rows.Part(row, std::max<int64_t>(lines_.VisibleColumns(query), 0));
+      };
+      for (int64_t row = 0; row < tile.rows; ++row)
+        visible(row).SumProducts(partials + row * kLanes<Lanes>);
+      SumLines(partials, tile.rows, dots);
       for (int64_t row = 0; row < tile.rows; ++row) {
-        at(row).AddTo(dots[row], scale, sums + row * sums_pitch);
+        const auto part = visible(row);
+        part.Write(dots + row, scale, ahead);
+        std::fill(dx.Row<T>(row) + part.length, dx.Row<T>(row) + length, T());
       }
+    } else {
+      rows.SumProducts(partials);
+      SumLines(partials, tile.rows, dots);
+      sums != nullptr ? rows.AddAndWrite(dots, scale, ahead, sums, sums_pitch)
+                      : rows.Write(dots, scale, ahead);
     }
-    if (!writes_dx_) return;
-    const Matrix dx = DenseStandIn(rows_of(kInput), length, staging_[2].In(scratch));
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      std::array<uintptr_t, 3> next = {};
-      if (prefetches_) {
-        next = {y.Address<T>(row) + tile.ahead[kProbabilities] * sizeof(T),
-                g.Address<T>(row) + tile.ahead[kOut] * sizeof(T),
-                dx.Address<T>(row) + tile.ahead[kInput] * sizeof(T)};
-      }
-      at(row).Write(dots[row], scale, dx.Row<T>(row), next);
-      if (lines_.queries != 0)
-        std::fill(dx.Row<T>(row) + visible(row), dx.Row<T>(row) + length, T());
-    }
-    Scatter(dx, rows_of(kInput), tile.rows, length);
+    if (writes_dx_) Scatter(dx, rows_of(kInput), tile.rows, length);
   }
 
   const SoftmaxParams& lines_;
   bool writes_dx_;
   bool prefetches_;
+  const Addend* addend_;
   RowSums<kRoles, Lane> sums_;
   ScratchLayout scratch_;
   ScratchLayout::Array<Lane> dots_;
+  ScratchLayout::Array<Lane> partials_;
   ScratchLayout::Array<int16_t> keep_;
   ScratchLayout::Array<std::byte> staging_[3];
   Team team_;
@@ -185,7 +180,8 @@ void RunColumns(const Context& context, const SoftmaxParams& lines) {
     worker.ForEachItem([&](int64_t index) HWY_ATTR {
       const auto block = blocks[index];
       const auto columns = [&](int role) {
-        const Matrix rows = RowsAt(lines, role, block.offsets, lines.rows.inner().strides);
+        const Matrix rows =
+            RowTile{block.rows, block.offsets, lines.rows.inner().strides}.Of(lines.operands, role);
         return Matrix{rows.data, rows.dtype, rows.stride, 1};
       };
       ColumnGradients<T>(columns(kProbabilities), columns(kOut), columns(kInput), lines.length,

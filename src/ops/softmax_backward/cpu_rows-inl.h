@@ -7,19 +7,24 @@
 #endif
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "backends/cpu/copy.h"
 #include "backends/cpu/dropout-inl.h"
-#include "backends/cpu/exp-inl.h"
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/reduce-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
 template <class T>
 using LaneFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// How many elements further on to prefetch in each operand. All 0 means not to.
+struct Ahead {
+  int64_t y;
+  int64_t g;
+  int64_t dx;
+};
 
 // One row of y and of its gradient, with the dropout mask but not yet its scale.
 template <class T, bool kDrops>
@@ -33,36 +38,22 @@ class GradientRow {
   GradientRow(const T* y, const T* g, const int16_t* keep, int64_t count)
       : y_(y), g_(g), keep_(keep), count_(count) {}
 
-  HWY_INLINE Lane Dot() const {
-    if (count_ < kN) return hn::ReduceSum(D(), hn::Mul(Y<true>(0), G<true>(0)));
-    double total = 0;
-    for (int64_t begin = 0; begin < count_; begin += kTermsInOneSum) {
-      const int64_t end = std::min(begin + kTermsInOneSum, count_);
-      V sums[2] = {hn::Zero(D()), hn::Zero(D())};
-      int64_t i = begin;
-      for (; i + 2 * kN <= end; i += 2 * kN) {
-        const auto [y, g] = Pairs(i);
-        sums[0] = hn::MulAdd(y.low, g.low, sums[0]);
-        sums[1] = hn::MulAdd(y.high, g.high, sums[1]);
-      }
-      if (i + kN <= end) {
-        sums[0] = hn::MulAdd(Y(i), G(i), sums[0]);
-        i += kN;
-      }
-      if (i < end) sums[1] = hn::Add(sums[1], Last(i, hn::Mul(Y(end - kN), G(end - kN))));
-      total += hn::ReduceSum(D(), hn::Add(sums[0], sums[1]));
+  // Its lanes add up to sum(y * g).
+  HWY_INLINE V Products() const {
+    if (count_ < kN) return hn::Mul(Y<true>(0), G<true>(0));
+    V total = ProductsIn(0, std::min(kTermsInOneSum, count_));
+    if (count_ <= kTermsInOneSum) return total;
+    V lost = hn::Zero(D());
+    for (int64_t begin = kTermsInOneSum; begin < count_; begin += kTermsInOneSum) {
+      AddCompensated(ProductsIn(begin, std::min(begin + kTermsInOneSum, count_)), total, lost);
     }
-    return static_cast<Lane>(total);
+    return Settled(total, lost);
   }
 
-  // Meanwhile it prefetches as much at each of the addresses `next`, unless they are 0.
-  HWY_INLINE void Write(Lane dot, Lane scale, T* to, const std::array<uintptr_t, 3>& next) const {
+  HWY_INLINE void Write(V dot, Lane scale, T* to, Ahead ahead) const {
     if (count_ >= 2 * kN) {
       return CoverWithSpans<2 * kN>(count_, [&](int64_t i) FERRULE_INLINE {
-        if (next[0] != 0) {
-          for (const uintptr_t address : next)
-            PrefetchBytes(address + i * sizeof(T), 2 * kN * sizeof(T));
-        }
+        Prefetch(ahead, to, i);
         const auto [y, g] = Pairs(i);
         StoreUnordered(D(), {Dx(y.low, g.low, dot, scale), Dx(y.high, g.high, dot, scale)}, to + i);
       });
@@ -75,19 +66,53 @@ class GradientRow {
                           [&](int64_t i) FERRULE_INLINE { return Dx(i, dot, scale); });
   }
 
-  // `sums` has room for a whole number of vectors.
-  HWY_INLINE void AddTo(Lane dot, Lane scale, Lane* sums) const {
-    const auto add = [&](int64_t i, V dx) FERRULE_INLINE {
-      hn::StoreU(hn::Add(hn::LoadU(D(), sums + i), dx), D(), sums + i);
-    };
-    if (count_ < kN) return add(0, Dx<true>(0, dot, scale));
-    int64_t i = 0;
-    for (; i + kN <= count_; i += kN) add(i, Dx(i, dot, scale));
-    if (i < count_) add(count_ - kN, Last(i, Dx(count_ - kN, dot, scale)));
+  // Adds dx to `sums`, which has room for whole spans, and writes it too unless `to` is null.
+  HWY_INLINE void AddAndWrite(V dot, Lane scale, Lane* sums, T* to, Ahead ahead) const {
+    const D d;
+    ForEachSpan(d, 0, count_, [&](auto span) FERRULE_INLINE {
+      Prefetch(ahead, to != nullptr ? to : y_, span.begin);
+      const auto y = span.Load(y_);
+      auto g = span.Load(g_);
+      if (kDrops) {
+        g = {ApplyKeepMask(d, g.low, keep_ + span.begin),
+             ApplyKeepMask(d, g.high, keep_ + span.begin + kN)};
+      }
+      const VectorPair<D> dx = {Dx(y.low, g.low, dot, scale), Dx(y.high, g.high, dot, scale)};
+      Lane* sum = sums + span.begin;
+      hn::Store(hn::Add(hn::Load(d, sum), dx.low), d, sum);
+      if (span.size() > kN) hn::Store(hn::Add(hn::Load(d, sum + kN), dx.high), d, sum + kN);
+      if (to != nullptr) span.Store(dx, to);
+    });
   }
 
  private:
   static constexpr int64_t kTermsInOneSum = 64 * kN;
+
+  HWY_INLINE void Prefetch(Ahead ahead, const T* dx, int64_t i) const {
+    const auto fetch = [&](const T* row, int64_t distance) FERRULE_INLINE {
+      PrefetchBytes(reinterpret_cast<uintptr_t>(row) + (distance + i) * sizeof(T),
+                    2 * kN * sizeof(T));
+    };
+    if (ahead.y == 0) return;
+    fetch(y_, ahead.y);
+    fetch(g_, ahead.g);
+    fetch(dx, ahead.dx);
+  }
+
+  HWY_INLINE V ProductsIn(int64_t i, int64_t end) const {
+    V sums[2] = {hn::Zero(D()), hn::Zero(D())};
+    for (; i + 2 * kN <= end; i += 2 * kN) {
+      const auto [y, g] = Pairs(i);
+      sums[0] = hn::MulAdd(y.low, g.low, sums[0]);
+      sums[1] = hn::MulAdd(y.high, g.high, sums[1]);
+    }
+    if (i + kN <= end) {
+      sums[0] = hn::MulAdd(Y(i), G(i), sums[0]);
+      i += kN;
+    }
+    if (i < end) sums[1] = hn::Add(sums[1], Last(i, hn::Mul(Y(end - kN), G(end - kN))));
+    return hn::Add(sums[0], sums[1]);
+  }
 
   template <bool kShort>
   HWY_INLINE V Load(const T* from) const {
@@ -106,12 +131,12 @@ class GradientRow {
   }
 
   template <bool kShort = false>
-  HWY_INLINE V Dx(int64_t i, Lane dot, Lane scale) const {
+  HWY_INLINE V Dx(int64_t i, V dot, Lane scale) const {
     return Dx(Y<kShort>(i), G<kShort>(i), dot, scale);
   }
 
-  static HWY_INLINE V Dx(V y, V g, Lane dot, Lane scale) {
-    const V dx = hn::Mul(y, hn::Sub(g, hn::Set(D(), dot)));
+  static HWY_INLINE V Dx(V y, V g, V dot, Lane scale) {
+    const V dx = hn::Mul(y, hn::Sub(g, dot));
     return kDrops ? hn::Mul(dx, hn::Set(D(), scale)) : dx;
   }
 
@@ -138,6 +163,54 @@ class GradientRow {
   const T* g_;
   const int16_t* keep_;
   int64_t count_;
+};
+
+// Rows of one length. Each loop over them is a function of its own, to have the registers to
+// itself.
+template <class T, bool kDrops>
+struct GradientTile {
+  using Lane = LaneFor<T>;
+  using D = hn::ScalableTag<Lane>;
+
+  // Leaves a vector for each row in `partials`.
+  HWY_NOINLINE void SumProducts(Lane* partials) const {
+    ForEachRow([&](int64_t row, const auto& line, T*)
+                   FERRULE_INLINE { hn::Store(line.Products(), D(), partials + row * kLanes<D>); });
+  }
+
+  HWY_NOINLINE void Write(const Lane* dots, Lane scale, const Ahead ahead) const {
+    ForEachRow([&](int64_t row, const auto& line, T* to)
+                   FERRULE_INLINE { line.Write(hn::Set(D(), dots[row]), scale, to, ahead); });
+  }
+
+  HWY_NOINLINE void AddAndWrite(const Lane* dots, Lane scale, const Ahead ahead, Lane* sums,
+                                int64_t sums_pitch) const {
+    ForEachRow([&](int64_t row, const auto& line, T* to) FERRULE_INLINE {
+      line.AddAndWrite(hn::Set(D(), dots[row]), scale, sums + row * sums_pitch, to, ahead);
+    });
+  }
+
+  // The first `visible` elements of one row.
+  GradientTile Part(int64_t row, int64_t visible) const {
+    return {y.At(row, 0), g.At(row, 0), dx.At(row, 0), keep, 1, visible};
+  }
+
+  template <class Visit>
+  HWY_INLINE void ForEachRow(const Visit& visit) const {
+    const GradientTile own = *this;  // Which no store can alias.
+    for (int64_t row = 0; row < own.rows; ++row) {
+      const GradientRow<T, kDrops> line(own.y.template Row<T>(row), own.g.template Row<T>(row),
+                                        own.keep.first + row * own.keep.pitch, own.length);
+      visit(row, line, own.dx.template Row<T>(row));
+    }
+  }
+
+  Matrix y;
+  Matrix g;
+  Matrix dx;  // Null, with strides of 0, if it is not wanted.
+  KeepMask::Lines keep;
+  int64_t rows;
+  int64_t length;
 };
 
 // For an outer axis: each of `length` dense lines holds one element of `width` softmaxes.
