@@ -99,12 +99,12 @@ def test_inplace_spares_a_leaf_and_its_views(wrap):
     assert torch.equal(x, before)
 
 
-def test_inplace_spares_a_view_that_autograd_would_not_let_it_write():
+def test_inplace_spares_a_view_that_autograd_would_not_let_it_write(wrap):
+    def layer(x):
+        return ferrule.softmax_dropout((x * 1).chunk(2)[1], 0.4, inplace=True, seed=3)
+
     inputs = leaves((4, 6))
-    ours = gradients(
-        lambda x: ferrule.softmax_dropout((x * 1).chunk(2)[1], 0.4, inplace=True, seed=3), inputs
-    )
-    assert_close(ours, gradients(lambda x: plain_dropout(x[2:]), inputs))
+    assert_close(gradients(wrap(layer), inputs), gradients(lambda x: plain_dropout(x[2:]), inputs))
 
 
 def test_a_later_write_to_the_probabilities_is_noticed():
@@ -308,3 +308,28 @@ def test_opcheck():
     }
     for name, arguments in calls:
         torch.library.opcheck(getattr(torch.ops.ferrule, name).default, arguments)
+
+
+@pytest.mark.parametrize("norm", [ferrule.rms_norm, ferrule.layer_norm])
+@pytest.mark.parametrize(
+    ("x_scale", "grad_scale", "mean"),
+    [(1e10, 1e30, 0), (1e-6, 1e-36, 0), (1e-11, 1e-33, 0), (1, 1, 2)],
+)
+def test_a_norms_extreme_row_is_right_and_leaves_its_neighbours_bits(
+    norm, x_scale, grad_scale, mean
+):
+    def gradient(function, x, grad):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(function(x), x, grad)[0]
+
+    ours = partial(norm, eps=0)
+    plain = partial(getattr(torch.nn.functional, norm.__name__), normalized_shape=[100], eps=0)
+    x, grad = torch.randn(2, 9, 100, generator=torch.Generator().manual_seed(0))
+    before = gradient(ours, x, grad)
+    x[4] = x[4] * x_scale + mean
+    grad[4] *= grad_scale
+    after = gradient(ours, x, grad)
+    exact = gradient(plain, x.double(), grad.double())
+    assert (after[4] - exact[4]).norm() < 1e-6 * exact[4].norm()
+    after[4] = before[4]
+    assert torch.equal(after, before)

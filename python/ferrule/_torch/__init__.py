@@ -76,7 +76,10 @@ def can_overwrite(input: Tensor) -> bool:
     """What the binding decides for an eager call, in terms that can be traced."""
     if any(n > 1 and stride == 0 for n, stride in zip(input.shape, input.stride(), strict=True)):
         return False
-    return not (input.requires_grad and (input if input._base is None else input._base).is_leaf)
+    if not input.requires_grad:
+        return True
+    base = input if input._base is None else input._base
+    return not base.is_leaf and bool(torch.ops.ferrule.one_if_writable(input).numel())
 
 
 def softmax_dropout(

@@ -63,6 +63,16 @@ def autograd_allows(input: Tensor) -> bool:
     )
 
 
+# The same question for torch.compile, which can trace only an answer that is a tensor's size.
+_library = torch.library.Library("ferrule", "FRAGMENT")
+_library.define("one_if_writable(Tensor input) -> Tensor")
+_library.impl(
+    "one_if_writable",
+    lambda input: input.new_empty(int(autograd_allows(input))),
+    "CompositeImplicitAutograd",
+)
+
+
 def softmax_dropout(
     input: Tensor,
     mask: Any,
