@@ -143,6 +143,26 @@ def rms_norm(**arguments: Any) -> Iterator[Contender]:
 layer_norm = rms_norm
 
 
+def rms_norm_backward(
+    grad_out: Array, x: Array, weight: Array, eps: float, out: Array, **targets: Array
+) -> Iterator[Contender]:
+    """Through autograd, which keeps the forward call's statistics and allocates its results."""
+    inputs = [as_tensor(array).detach().requires_grad_() for array in (x, weight)]
+    if "grad_bias" in targets:
+        inputs.append(torch.zeros_like(inputs[1], requires_grad=True))
+    result = plain_norm(*inputs, eps=eps)  # type: ignore[misc]
+    run = partial(torch.autograd.grad, result, inputs, as_tensor(grad_out), retain_graph=True)
+
+    def fill_targets() -> None:
+        for target, gradient in zip([out, *targets.values()], run(), strict=True):
+            as_tensor(target).copy_(gradient)
+
+    yield Contender("torch", run, fill_targets)
+
+
+layer_norm_backward = rms_norm_backward
+
+
 def rotary_embedding(**arguments: Any) -> Iterator[Contender]:
     yield Contender("torch", partial(plain_rotary_embedding, **as_tensors(arguments)))
 

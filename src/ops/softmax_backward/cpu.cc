@@ -23,7 +23,7 @@ using enum SoftmaxParams::Role;
 using Addend = SoftmaxBackwardParams::Addend;
 
 constexpr int64_t kTileElements = 2048;
-// Prefetching tensors smaller than this costs more than it gives.
+// Prefetching tensors smaller than this costs more than it gives, unless a sum makes tiles leap.
 constexpr size_t kBytesInCache = 8 << 20;
 
 template <class T>
@@ -32,7 +32,8 @@ class RowPass {
   RowPass(const Context& context, const SoftmaxParams& lines, const Addend& addend, bool writes_dx)
       : lines_(lines),
         writes_dx_(writes_dx),
-        prefetches_(lines.rows.count * lines.length * sizeof(T) > kBytesInCache),
+        prefetches_(lines.rows.count * lines.length * sizeof(T) > kBytesInCache ||
+                    addend.summed.count > 1),
         addend_(&addend),
         sums_(addend, {&addend_, addend.data != nullptr ? 1U : 0U}, kProbabilities,
               RowsAtOnce(lines)),
