@@ -1,65 +1,20 @@
-#include <deque>
-#include <mutex>
-
 #include "backends/gpu/index_flag.h"
 #include "backends/gpu/runtime.h"
+#include "backends/thread_word.h"
 #include "core/error.h"
 
 namespace ferrule::gpu {
 namespace {
 
-// A thread's own word. Pinning memory is slow, so words come in batches and are reused. Kernels and
-// graphs may outlive their thread, so the word that has been free longest goes first.
-class ThreadWord {
- public:
-  ThreadWord() {
-    const std::scoped_lock lock(pool().mutex);
-    std::deque<int64_t*>& free = pool().free;
-    if (free.size() < kBatch / 2) {
-      void* batch = nullptr;
-      Check(Vendor::AllocatePinned(&batch, kBatch * sizeof(int64_t)), "to pin host memory");
-      for (size_t i = 0; i < kBatch; ++i) free.push_front(static_cast<int64_t*>(batch) + i);
-    }
-    word_ = free.front();
-    free.pop_front();
-    *word_ = 0;
-  }
-
-  ThreadWord(const ThreadWord&) = delete;
-  ThreadWord& operator=(const ThreadWord&) = delete;
-
-  ~ThreadWord() {
-    const std::scoped_lock lock(pool().mutex);
-    pool().free.push_back(word_);
-  }
-
-  int64_t* get() const { return word_; }
-
- private:
-  static constexpr size_t kBatch = 8192;
-
-  struct Pool {
-    std::mutex mutex;
-    std::deque<int64_t*> free;
-  };
-
-  static Pool& pool() {
-    static Pool* const pool = new Pool;  // Never freed: threads may end after statics do.
-    return *pool;
-  }
-
-  int64_t* word_;
-};
-
-int64_t* ThisThreadsWord() {
-  thread_local const ThreadWord word;
-  return word.get();
+void* Pin(size_t bytes) {
+  void* memory = nullptr;
+  Check(Vendor::AllocatePinned(&memory, bytes), "to pin host memory");
+  return memory;
 }
 
 }  // namespace
 
-IndexFlag::IndexFlag(const Context& context)
-    : word_(context.index_flag != nullptr ? context.index_flag : ThisThreadsWord()) {}
+IndexFlag::IndexFlag(const Context& context) : word_(ThreadWord::For(context, Pin)) {}
 
 void IndexFlag::Report() const {
   if (*word_ == 0) return;

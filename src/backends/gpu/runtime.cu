@@ -1,3 +1,4 @@
+#include "backends/device_context.h"
 #include "backends/gpu/runtime.h"
 #include "core/error.h"
 
@@ -33,10 +34,7 @@ int32_t CountDevices() {
 
 DeviceScope::DeviceScope(const Context& context) {
   static const int32_t count = CountDevices();
-  if (context.device < 0 || context.device >= count) {
-    Refuse(FERRULE_INVALID_ARGUMENT, "context.device is ", context.device, ", expected 0 to ",
-           count - 1);
-  }
+  RequireDevice(context, count);
   Check(FERRULE_GPU_API(GetDevice)(&previous_), "to name the current device");
   if (previous_ == context.device) return;
   Check(FERRULE_GPU_API(SetDevice)(static_cast<int>(context.device)), "to change device");
@@ -52,15 +50,8 @@ Scratch::Scratch(const Context& context, int64_t bytes) : context_(context) {
   if (context.allocate_scratch == nullptr) {
     Check(FERRULE_GPU_API(MallocAsync)(&memory_, bytes, static_cast<Stream>(context.stream)),
           "to allocate scratch");
-    return;
-  }
-  memory_ = context.allocate_scratch(context.user_data, bytes);
-  if (memory_ == nullptr) {
-    Refuse(FERRULE_OUT_OF_MEMORY, "context.allocate_scratch gave null, expected ", bytes, " bytes");
-  }
-  if (reinterpret_cast<uintptr_t>(memory_) % 64 != 0) {
-    Refuse(FERRULE_INVALID_ARGUMENT, "context.allocate_scratch gave address ", memory_,
-           ", expected a multiple of 64");
+  } else {
+    memory_ = BorrowScratch(context, bytes);
   }
 }
 
