@@ -11,7 +11,9 @@ from ferrule import UnsupportedError
 from ferrule._specs.arena import DTYPES
 
 TYPE_CODES = {dtype: code for code, dtype in enumerate([*DTYPES.values(), np.dtype(bool)], 1)}
-ERRORS = {1: ValueError, 2: TypeError, 3: IndexError, 4: UnsupportedError}
+ERRORS = dict(
+    enumerate([ValueError, TypeError, IndexError, UnsupportedError, MemoryError, RuntimeError], 1)
+)
 
 
 def as_c_arguments(spec, arguments):
@@ -63,8 +65,9 @@ class NativeRunner:
         self.process.communicate()
         assert self.process.returncode == 0
 
-    def call(self, target, spec, arguments):
-        given = as_c_arguments(spec, arguments)
+    def call(self, target, spec, arguments, **settings):
+        """`settings` are for the device, which leaves its `notes` on the call."""
+        given = as_c_arguments(spec, arguments) | settings
         arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
         spans = covering_spans(arrays.values())
         for low, high in spans:
@@ -82,6 +85,9 @@ class NativeRunner:
         self.send("run", spec.name, target)
         self.process.stdin.flush()
 
+        self.notes = dict(
+            word.split("=") for word in self.process.stdout.readline().decode().split()
+        )
         status, _, message = self.process.stdout.readline().decode().partition(" ")
         assert status, "the runner died"
         for low, high in spans:

@@ -14,8 +14,25 @@ struct NormBackwardParams;
 struct RotaryParams;
 struct CacheWriteParams;
 
+[[noreturn]] void RefuseMissingKernel(const Context& context);
+
+// One that a back end leaves out is null, and calling it gives "unsupported".
 template <class Params>
-using Kernel = void (*)(const Context&, const Params&);
+class Kernel {
+ public:
+  using Function = void (*)(const Context&, const Params&);
+
+  constexpr Kernel() = default;
+  constexpr Kernel(Function function) : function_(function) {}
+
+  void operator()(const Context& context, const Params& params) const {
+    if (function_ == nullptr) RefuseMissingKernel(context);
+    function_(context, params);
+  }
+
+ private:
+  Function function_ = nullptr;
+};
 
 struct Backend {
   int32_t (*count_devices)();  // Refuses, with the reason, rather than return 0.

@@ -13,6 +13,11 @@ Context ReadContext(const ferrule_context* context) {
   return result;
 }
 
+void RefuseMissingKernel(const Context& context) {
+  Refuse(FERRULE_UNSUPPORTED, "the ", BackendName(context.backend),
+         " back end does not have this operator");
+}
+
 const Backend& FindBackend(const Context& context) {
   return context.backend == FERRULE_BACKEND_CPU ? cpu::kBackend : LoadModule(context.backend);
 }

@@ -20,10 +20,7 @@ function(emulate target vendor)
 endfunction()
 
 set_source_files_properties(${FERRULE_GPU_SOURCES} planted_faults.cu PROPERTIES LANGUAGE CXX)
-add_executable(gpu_api_test api_test.cc)
-target_link_libraries(gpu_api_test PRIVATE ferrule Threads::Threads)
-target_compile_options(gpu_api_test PRIVATE ${FERRULE_WARNINGS})
-set_target_properties(gpu_api_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+ferrule_add_test_program(gpu_api_test api_test.cc)
 
 set(vendors Nvidia Metax)
 set(backends cuda metax)

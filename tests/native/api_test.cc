@@ -71,6 +71,16 @@ void StructsOfOtherVersionsAreRead() {
   ExpectRefusal(ferrule_softmax(&device, &older), FERRULE_UNSUPPORTED, "context.backend is 7");
 }
 
+void AnOperatorThatABackEndLacksIsUnsupported() {
+  setenv("FERRULE_BACKEND_PATH", EMPTY_BACKEND_FOLDER, 1);  // NOLINT(concurrency-mt-unsafe)
+  float value = 0;
+  const ferrule_tensor x = {&value, FERRULE_F32};
+  const ferrule_softmax_args args = {.struct_size = sizeof args, .x = &x, .out = &x};
+  const ferrule_context device = {.struct_size = sizeof device, .backend = FERRULE_BACKEND_HIP};
+  ExpectRefusal(ferrule_softmax(&device, &args), FERRULE_UNSUPPORTED,
+                "softmax: the hip back end does not have this operator");
+}
+
 void LentThreadsGiveTheSameBits() {
   Floats x(size_t{300} * 1000);
   for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
@@ -173,6 +183,7 @@ int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
   Expect(std::atexit(LentThreadsGiveTheSameBits) == 0);
   MalformedTensorsAreRefused();
   StructsOfOtherVersionsAreRead();
+  AnOperatorThatABackEndLacksIsUnsupported();
   LentThreadsGiveTheSameBits();
   CppWrappersPassEveryArgument();
   CppWrappersOfTheNormsAndGradients();
