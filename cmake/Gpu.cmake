@@ -1,5 +1,5 @@
-# Builds the GPU sources as one vendor's module. Each vendor has a file in vendors/ beside this one.
-set(FERRULE_GPU auto CACHE STRING "The GPU vendor: nvidia, metax, hip, none, or auto for the one found")
+# Builds one vendor's device back end as a module. Each vendor has a file in vendors/ beside this one.
+set(FERRULE_GPU auto CACHE STRING "The vendor: nvidia, metax, hip, ascend, none, or auto for the one found")
 set(FERRULE_GPU_ARCHITECTURES "" CACHE STRING "What to compile for, if not the vendor's default")
 
 file(GLOB_RECURSE FERRULE_GPU_SOURCES CONFIGURE_DEPENDS src/*.cu)
@@ -32,17 +32,17 @@ function(ferrule_add_gpu_module vendor runtime)
   set_target_properties(ferrule_gpu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endfunction()
 
-# A vendor's file adds the target ferrule_gpu if it finds the compiler. MetaX goes first, as its
+# A vendor's file adds the target ferrule_gpu if it finds the toolkit. MetaX goes first, as its
 # toolkit can also pose as NVIDIA's.
 string(TOLOWER "${FERRULE_GPU}" wanted)
 if(wanted STREQUAL auto)
-  set(vendors metax nvidia)
+  set(vendors metax nvidia ascend)
 elseif(wanted STREQUAL none OR NOT FERRULE_GPU)
   set(vendors)
 elseif(EXISTS ${CMAKE_CURRENT_LIST_DIR}/vendors/${wanted}.cmake)
   set(vendors ${wanted})
 else()
-  message(FATAL_ERROR "FERRULE_GPU is '${FERRULE_GPU}', expected nvidia, metax, hip, none or auto")
+  message(FATAL_ERROR "FERRULE_GPU is '${FERRULE_GPU}', expected nvidia, metax, hip, ascend, none or auto")
 endif()
 set(built none)
 foreach(vendor IN LISTS vendors)
@@ -51,7 +51,7 @@ foreach(vendor IN LISTS vendors)
     set(built ${vendor})
     break()
   elseif(NOT wanted STREQUAL auto)
-    message(FATAL_ERROR "FERRULE_GPU is ${vendor}, but no working compiler for it was found: "
+    message(FATAL_ERROR "FERRULE_GPU is ${vendor}, but no working toolkit for it was found: "
                         "see docs/backends.md")
   endif()
 endforeach()

@@ -48,7 +48,8 @@ typedef enum ferrule_backend {
   FERRULE_BACKEND_CPU = 0,
   FERRULE_BACKEND_CUDA = 1,
   FERRULE_BACKEND_METAX = 2,
-  FERRULE_BACKEND_HIP = 3
+  FERRULE_BACKEND_HIP = 3,
+  FERRULE_BACKEND_ASCEND = 4
 } ferrule_backend;
 
 /* A view of memory that the caller owns. */
@@ -72,15 +73,16 @@ typedef struct ferrule_context {
   void (*parallel_for)(void* user_data, int32_t count, ferrule_task task, void* task_data);
   void* user_data; /* Passed to both callbacks. */
 
-  /* The rest is for GPUs, where a call queues its work and returns at once. */
+  /* The rest is for GPUs and NPUs, where a call queues its work and returns at once. */
   int64_t device; /* Its number. The thread's current device is left as it was. */
-  void* stream;   /* A cudaStream_t, mcStream_t or hipStream_t. NULL is the default stream. */
+  void* stream;   /* A cudaStream_t, mcStream_t, hipStream_t or aclrtStream. NULL: the default. */
   /* Returns device memory, aligned to 64 bytes, or NULL if there is none. Once the call returns,
-   * later work on the stream may reuse it. A NULL callback means the vendor's own pool. */
+   * later work on the stream may reuse it. A NULL callback means a GPU vendor's own pool.
+   * Ascend needs the callback, and calls it several times. */
   void* (*allocate_scratch)(void* user_data, size_t bytes);
   /* Pinned host memory that starts as 0. A kernel that skips a token for its bad index sets it. The
    * next call with this flag then clears it, does nothing else and returns FERRULE_INVALID_INDEX.
-   * NULL means a flag of the calling thread's own. */
+   * NULL means a flag of the calling thread's own. Ascend needs it aligned to 64 bytes. */
   int64_t* index_flag;
 } ferrule_context;
 
@@ -257,7 +259,7 @@ FERRULE_API const char* ferrule_last_error(void);
 
 FERRULE_API const char* ferrule_version(void);
 
-/* "cpu", "cuda", "metax" or "hip"; NULL for any other number. */
+/* "cpu", "cuda", "metax", "hip" or "ascend"; NULL for any other number. */
 FERRULE_API const char* ferrule_backend_name(int32_t backend);
 /* Nonzero if this installation includes the back end. It loads nothing and needs no driver. */
 FERRULE_API int32_t ferrule_has_backend(int32_t backend);

@@ -14,7 +14,7 @@
 namespace ferrule {
 namespace {
 
-constexpr const char* kNames[] = {"cpu", "cuda", "metax", "hip"};
+constexpr const char* kNames[] = {"cpu", "cuda", "metax", "hip", "ascend"};
 
 // The name carries the version, since the parameter structs are no stable ABI.
 std::filesystem::path ModulePath(int32_t backend) {
@@ -32,7 +32,7 @@ const Backend* Open(int32_t backend) {
   const std::filesystem::path path = ModulePath(backend);
   if (!std::filesystem::exists(path)) {
     Refuse(FERRULE_UNSUPPORTED, "Ferrule was built without its ", kNames[backend],
-           " back end: install it again where that vendor's compiler is found");
+           " back end: install it again where that vendor's toolkit is found");
   }
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* table = module == nullptr ? nullptr : dlsym(module, "ferrule_backend_table");

@@ -7,7 +7,7 @@ namespace ferrule {
 namespace {
 
 // A fixed buffer, so that reporting a failed allocation allocates nothing.
-thread_local char last_error[512];
+thread_local char last_error[2048];
 
 }  // namespace
 

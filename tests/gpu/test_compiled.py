@@ -138,7 +138,7 @@ def test_metax_with_a_stand_in_toolkit(tmp_path, prefix, language, compiler):
     [
         ("OFF", "GPU back end: none"),
         ("None", "GPU back end: none"),
-        ("metax", "no working compiler for it was found"),
+        ("metax", "no working toolkit for it was found"),
         ("cuda", "expected nvidia, metax, hip"),
     ],
 )

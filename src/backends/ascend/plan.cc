@@ -1,0 +1,95 @@
+#include "backends/ascend/plan.h"
+
+#include <algorithm>
+
+#include "backends/device_context.h"
+#include "core/error.h"
+
+namespace ferrule::ascend {
+namespace {
+
+constexpr int64_t kAlignment = 32;
+
+struct DestroyExecutor {
+  void operator()(aclOpExecutor* executor) const { aclDestroyAclOpExecutor(executor); }
+};
+using Executor = std::unique_ptr<aclOpExecutor, DestroyExecutor>;
+
+}  // namespace
+
+Plan::Plan(const Context& context) : context_(context) {
+  if (context.allocate_scratch == nullptr) {
+    Refuse(FERRULE_INVALID_ARGUMENT,
+           "context.allocate_scratch is null, expected a callback, as Ascend needs one");
+  }
+}
+
+Tensor Plan::Empty(const Shape& shape, aclDataType dtype) {
+  const int64_t bytes = RoundUp(Product(shape) * SizeOf(dtype), kAlignment);
+  // A much larger block is left for a tensor that needs it.
+  auto block = std::ranges::find_if(blocks_, [&](const Block& old) {
+    return old.lease.expired() && bytes <= old.bytes && old.bytes <= 4 * bytes;
+  });
+  if (block == blocks_.end()) {
+    block = blocks_.insert(block, {static_cast<std::byte*>(BorrowScratch(context_, bytes)), bytes});
+  }
+  const auto lease = std::make_shared<std::monostate>();
+  block->lease = lease;
+  return {block->data, dtype, shape, DenseStrides(shape), lease};
+}
+
+template <class Handle>
+Handle* Plan::Keep(Handle* handle, const char* creator, aclnnStatus (*destroy)(const Handle*)) {
+  CheckHandle(handle, creator);
+  handles_.push_back(std::shared_ptr<Handle>(handle, destroy));
+  return handle;
+}
+
+aclTensor* Plan::ToVendor(const Tensor& tensor) {
+  // The vendor takes an aligned address, and the rest as an offset.
+  const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % kAlignment);
+  const int64_t offset = skew / SizeOf(tensor.dtype);
+  const int64_t storage = offset + tensor.span();
+  Shape strides = DenseStrides(tensor.shape);
+  for (int64_t axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] > 1) strides[axis] = tensor.strides[axis];
+  }
+  return Keep(aclCreateTensor(tensor.shape.data(), tensor.rank(), tensor.dtype, strides.data(),
+                              offset, ACL_FORMAT_ND, &storage, 1, tensor.data - skew),
+              "aclCreateTensor", aclDestroyTensor);
+}
+
+aclScalar* Plan::ToVendor(const Scalar& scalar) {
+  const aclDataType dtype = std::holds_alternative<float>(scalar) ? ACL_FLOAT : ACL_INT64;
+  return Keep(std::visit([&](auto value) { return aclCreateScalar(&value, dtype); }, scalar),
+              "aclCreateScalar", aclDestroyScalar);
+}
+
+aclIntArray* Plan::ToVendor(const Shape& values) {
+  return Keep(aclCreateIntArray(values.data(), values.size()), "aclCreateIntArray",
+              aclDestroyIntArray);
+}
+
+void Plan::AddLaunch(const char* name, SecondPhase second, uint64_t workspace_bytes,
+                     aclOpExecutor* executor) {
+  workspace_bytes_ = std::max(workspace_bytes_, workspace_bytes);
+  // The second phase frees the executor, whether or not it succeeds.
+  steps_.emplace_back([=, this, owner = std::make_shared<Executor>(executor)](void* workspace) {
+    Check(second(workspace_bytes > 0 ? workspace : nullptr, workspace_bytes, owner->release(),
+                 context_.stream),
+          name);
+  });
+}
+
+void Plan::AddCopy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+  steps_.emplace_back([=, this](void* /*workspace*/) {
+    Check(aclrtMemcpyAsync(to, bytes, from, bytes, kind, context_.stream), "aclrtMemcpyAsync");
+  });
+}
+
+void Plan::Launch() {
+  void* workspace = workspace_bytes_ > 0 ? BorrowScratch(context_, workspace_bytes_) : nullptr;
+  for (const auto& step : steps_) step(workspace);
+}
+
+}  // namespace ferrule::ascend
