@@ -172,6 +172,7 @@ nb::object Call::RunOnGpu(const std::function<ferrule_status(const ferrule_conte
   context.stream = leader.stream;
   TorchScratch scratch = {leader};
   if (leader.kind == Kind::kTorch) {
+    context.stream = torch::CurrentStream(leader);
     context.allocate_scratch = TorchScratch::Allocate;
     context.user_data = &scratch;
   }

@@ -36,15 +36,22 @@ Device FromDlpack(DLDevice device, Name name, nb::handle array) {
     case kDLROCM:
       return {FERRULE_BACKEND_HIP, device.device_id};
     default:
-      Refuse(FERRULE_UNSUPPORTED, name,
-             "is on device " +
-                 Attribute(array, "device", "type " + std::to_string(device.device_type)) +
-                 ", expected the CPU or an NVIDIA, MetaX or AMD GPU");
+      break;
   }
+  const std::string place =
+      Attribute(array, "device", "type " + std::to_string(device.device_type));
+  // DLPack has one number for all of PyTorch's plug-ins, so only the name shows torch_npu's.
+  if (device.device_type == kDLExtDev && place.starts_with("npu:")) {
+    return {FERRULE_BACKEND_ASCEND, device.device_id};
+  }
+  Refuse(FERRULE_UNSUPPORTED, name,
+         "is on device " + place +
+             ", expected the CPU, an NVIDIA, MetaX or AMD GPU, or an Ascend NPU");
 }
 
 std::string Spell(Device device) {
-  return device.is_gpu() ? "cuda:" + std::to_string(device.index) : "cpu";
+  if (!device.is_gpu()) return "cpu";
+  return std::string(device.is_npu() ? "npu:" : "cuda:") + std::to_string(device.index);
 }
 
 ferrule_context UseDevice(Device device) {

@@ -15,14 +15,15 @@ struct Device {
   int32_t backend = FERRULE_BACKEND_CPU;
   int32_t index = 0;
 
-  bool is_gpu() const { return backend != FERRULE_BACKEND_CPU; }
+  bool is_gpu() const { return backend != FERRULE_BACKEND_CPU; }  // NPUs too.
+  bool is_npu() const { return backend == FERRULE_BACKEND_ASCEND; }
   auto operator<=>(const Device&) const = default;
 };
 
 // Refuses a kind of device that Ferrule has no back end for.
 Device FromDlpack(DLDevice device, Name name, nb::handle array);
 
-// As users write it: cpu, cuda:0.
+// As users write it: cpu, cuda:0, npu:0.
 std::string Spell(Device device);
 
 // A context for the device. From then on, Synchronize waits for it.

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "dlpack_arrays.h"
@@ -95,6 +96,16 @@ void AskForHugePages(nb::handle fresh, int64_t elements) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
+// torch_npu may keep a tensor in a tiled format, which its strides do not describe.
+void RequirePlainNpuFormat(const Tensor& tensor) {
+  static constexpr int kPlain[] = {/*NCHW*/ 0, /*NHWC*/ 1, /*ND*/ 2, /*NCDHW*/ 30};
+  const nb::object format = nb::module_::import_("torch_npu").attr("get_npu_format")(tensor.object);
+  if (std::ranges::count(kPlain, nb::cast<int>(nb::int_(format))) == 0) {
+    Refuse(FERRULE_UNSUPPORTED, tensor.name,
+           "has NPU format " + Text(format) + ", expected ND: use torch_npu.npu_format_cast(x, 2)");
+  }
+}
+
 void DescribeThroughExchange(Tensor& tensor) {
   const DLPackExchangeAPI* exchange =
       IsPlainTensor(tensor.object) ? api->exchange : FindExchange(tensor.object.type());
@@ -104,9 +115,12 @@ void DescribeThroughExchange(Tensor& tensor) {
     dlpack::RefuseExport(tensor.name);
   }
   dlpack::Describe(exported, tensor);
-  if (tensor.device.is_gpu() &&
-      exchange->current_work_stream(exported.device.device_type, exported.device.device_id,
-                                    &tensor.stream) != 0) {
+  if (tensor.device.is_npu()) {
+    RequirePlainNpuFormat(tensor);
+    tensor.stream = nullptr;
+  } else if (tensor.device.is_gpu() &&
+             exchange->current_work_stream(exported.device.device_type, exported.device.device_id,
+                                           &tensor.stream) != 0) {
     throw nb::python_error();
   }
 }
@@ -210,10 +224,18 @@ nb::object DrawSeedOnDevice(const Tensor& model) {
       .attr("random_")();
 }
 
+void* CurrentStream(const Tensor& model) {
+  if (!model.device.is_npu()) return model.stream;
+  const nb::object stream = api->module.attr("npu").attr("current_stream")(model.device.index);
+  return PyLong_AsVoidPtr(stream.attr("npu_stream").ptr());
+}
+
 void* AllocateScratch(const Tensor& model, size_t bytes, nb::handle owners) {
   const nb::object scratch =
       model.object.attr("new_empty")(bytes, "dtype"_a = api->module.attr("uint8"));
   owners.attr("append")(scratch);
+  // The block's last use, or PyTorch's filling of it, may still be held back.
+  CurrentStream(model);
   return PyLong_AsVoidPtr(scratch.attr("data_ptr")().ptr());
 }
 

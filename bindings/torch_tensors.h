@@ -41,6 +41,10 @@ uint64_t DrawSeed();
 // A tensor that the generator of the model's GPU fills, again at each replay of a graph.
 nb::object DrawSeedOnDevice(const Tensor& model);
 
+// torch_npu holds its own operators in a queue on the host, and launches them all when it is asked
+// for the stream. So ask last, once nothing else is left for PyTorch to do.
+void* CurrentStream(const Tensor& model);
+
 // Memory on the model's GPU, from PyTorch's allocator. The list `owners` keeps it.
 void* AllocateScratch(const Tensor& model, size_t bytes, nb::handle owners);
 

@@ -76,7 +76,7 @@ def test_bench_with_no_peer_installed(monkeypatch, tmp_path, capsys):
     ("arguments", "words"),
     [
         (["check", "sofmax"], "'sofmax' is not one of softmax"),
-        (["check", "--device", "gpu"], "'gpu' is not cpu, cuda or cuda:N"),
+        (["check", "--device", "gpu"], "'gpu' is not cpu, cuda, cuda:N, npu or npu:N"),
         (["check", "--part", "5/4"], "'5/4' is not K/N"),
         (["bench", "--threads", "0"], "'0' is not a number from 1"),
         (["bench", "--match", "nothing"], "no case has 'nothing'"),

@@ -1,5 +1,6 @@
 """`ferrule check`: every operator against its f64 formula, on this machine."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tqdm import tqdm
@@ -12,7 +13,8 @@ _MOST_SHOWN = 5
 
 def check(work: Iterable[tuple[Spec, Sequence[Case]]], execute: Executor, place: str) -> bool:
     """Print a line for each operator, and return whether every case passed."""
-    passed = failed = skipped = 0
+    passed = failed = 0
+    skipped: Counter[str] = Counter()
     for spec, cases in work:
         ran = 0
         failures = []
@@ -21,7 +23,8 @@ def check(work: Iterable[tuple[Spec, Sequence[Case]]], execute: Executor, place:
                 verify(spec, case, [execute])
             except MismatchError as error:
                 failures.append(error)
-            except LayoutError:
+            except LayoutError as reason:
+                skipped[str(reason)] += 1
                 continue
             except Exception as error:
                 raise RuntimeError(f"{spec.name} {case.name} raised an error") from error
@@ -32,8 +35,7 @@ def check(work: Iterable[tuple[Spec, Sequence[Case]]], execute: Executor, place:
             print(f"  {failure}")
         passed += ran - len(failures)
         failed += len(failures)
-        skipped += len(cases) - ran
-    if skipped:
-        print(f"{skipped} cases were left out, as PyTorch has no negative strides")
+    for why, count in skipped.items():
+        print(f"{count} cases were left out, as {why}")
     print(f"{passed} passed, {failed} failed")
     return failed == 0

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import ferrule
-from ferrule._bench import CPU_PEERS, GPU_PEERS, bench, load_peers, on_cpu
+from ferrule._bench import CPU_PEERS, GPU_PEERS, NPU_PEERS, bench, load_peers, on_cpu
 from ferrule._check import check
 from ferrule._info import describe
-from ferrule._specs import SPECS
+from ferrule._specs import SPECS, ascend
 from ferrule._specs.spec import Spec, call_directly
 
 
@@ -27,18 +27,26 @@ def _thread_count(text: str) -> int:
     return int(text)
 
 
+def _is_npu(device: str) -> bool:
+    return device.startswith("npu")
+
+
 def _device(text: str) -> str | None:
-    """Return a PyTorch GPU that Ferrule runs on, or None for the CPU."""
+    """Return a PyTorch GPU or NPU that Ferrule runs on, or None for the CPU."""
     if text == "cpu":
         return None
-    if not re.fullmatch(r"cuda(:\d+)?", text):
-        raise argparse.ArgumentTypeError(f"'{text}' is not cpu, cuda or cuda:N")
+    if not re.fullmatch(r"(cuda|npu)(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not cpu, cuda, cuda:N, npu or npu:N")
     try:
         import torch
 
-        if not torch.cuda.is_available():
-            raise argparse.ArgumentTypeError(f"PyTorch {torch.__version__} finds no GPU")
-        torch.cuda.set_device(torch.device(text).index or 0)
+        if _is_npu(text):
+            importlib.import_module("torch_npu")
+        devices = torch.get_device_module(text)
+        if not devices.is_available():
+            kind = "NPU" if _is_npu(text) else "GPU"
+            raise argparse.ArgumentTypeError(f"PyTorch {torch.__version__} finds no {kind}")
+        devices.set_device(torch.device(text).index or 0)
         ferrule.softmax(torch.zeros(1, device=text))
     except (ImportError, RuntimeError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error
@@ -72,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--threads", type=_thread_count, help="by default, every allowed CPU")
     running.add_argument("--target", choices=ferrule.cpu_targets(), help="by default, the best")
 
-    running.add_argument("--device", type=_device, help="cpu, or a GPU as PyTorch names it: cuda")
+    running.add_argument("--device", type=_device, help="cpu, or as PyTorch names it: cuda, npu")
 
     parser = argparse.ArgumentParser(prog="ferrule", description="Inspect, check and time Ferrule.")
     parser.add_argument("--version", action="version", version=ferrule.__version__)
@@ -93,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         "--skip",
         action="append",
         default=[],
-        choices=sorted({*CPU_PEERS, *GPU_PEERS}),
+        choices=sorted({*CPU_PEERS, *GPU_PEERS, *NPU_PEERS}),
         help="leave a peer out",
     )
     timing.add_argument("--json", action="store_true", help="print JSON in place of the table")
@@ -110,7 +118,10 @@ def _check(specs: list[Spec], options: argparse.Namespace) -> bool:
 
     from ferrule._specs.mirror import executor_on
 
-    return check(work, executor_on(torch.device(options.device)), torch.cuda.get_device_name())
+    execute = executor_on(torch.device(options.device))
+    if _is_npu(options.device):
+        work = [(ascend.with_own_mask(spec, execute), cases) for spec, cases in work]
+    return check(work, execute, torch.get_device_module(options.device).get_device_name())
 
 
 def _bench(specs: list[Spec], options: argparse.Namespace) -> bool:
@@ -118,16 +129,21 @@ def _bench(specs: list[Spec], options: argparse.Namespace) -> bool:
     on_gpu = options.device is not None
     cases = [(s, case) for s in specs for case in (s.gpu_benchmarks if on_gpu else s.benchmarks)()]
     cases = [(spec, case) for spec, case in cases if options.match in case.name]
+    names: Sequence[str] = GPU_PEERS if on_gpu else CPU_PEERS
+    if on_gpu and _is_npu(options.device):
+        names = NPU_PEERS
+        cases = [(spec, case) for spec, case in cases if not ascend.lacks(case.build()[1])]
     if not cases:
         return False
-    peers = load_peers(p for p in (GPU_PEERS if on_gpu else CPU_PEERS) if p not in options.skip)
+    peers = load_peers(name for name in names if name not in options.skip)
     setting, measure = describe(), on_cpu.measure
     if on_gpu:
         import torch
 
         from ferrule._bench.on_gpu import measure as measure_on
 
-        setting = {"version": ferrule.__version__, "processor": torch.cuda.get_device_name()}
+        processor = torch.get_device_module(options.device).get_device_name()
+        setting = {"version": ferrule.__version__, "processor": processor}
         measure = partial(measure_on, torch.device(options.device))
     bench(cases, measure, peers, setting, options.json, options.plot)
     return True

@@ -25,7 +25,7 @@ def _with_devices(backend: str) -> str:
         count = _native.device_count(backend)
     except ferrule.UnsupportedError as error:
         return f"{backend}: {str(error).partition(': ')[2]}"
-    return f"{backend}: {count} GPU{'s' * (count > 1)}"
+    return f"{backend}: {count} {'NPU' if backend == 'ascend' else 'GPU'}{'s' * (count > 1)}"
 
 
 def _processor() -> str:

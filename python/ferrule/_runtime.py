@@ -9,7 +9,7 @@ def backends() -> list[str]:
 
 
 def synchronize() -> None:
-    """Wait for every GPU that Ferrule has used.
+    """Wait for every GPU or NPU that Ferrule has used.
 
     Raises:
         IndexError: A call from this thread skipped a token for its bad position or slot.

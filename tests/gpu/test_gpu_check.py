@@ -81,7 +81,7 @@ def test_check_on_emulated_tensors(emulated, capsys):
 
 @pytest.fixture
 def _host_timer(monkeypatch):
-    def capture(runs):
+    def capture(_device, runs):
         return lambda: sum(timeit.timeit(run, number=1) for run in runs) / len(runs)
 
     monkeypatch.setattr(on_gpu, "capture", capture)
@@ -120,7 +120,7 @@ def test_a_wrong_result_or_an_impossible_time_gives_no_figure(monkeypatch):
             on_gpu.measure(CPU, spec, case, peers)
 
     seconds = iter([1, 2, 3])  # Ferrule, the copy, PyTorch.
-    monkeypatch.setattr(on_gpu, "capture", lambda _: next(seconds).__float__)
+    monkeypatch.setattr(on_gpu, "capture", lambda *_: next(seconds).__float__)
     monkeypatch.setattr(on_gpu, "l2_bytes", lambda _: 1000)
     with pytest.raises(RuntimeError, match="beats a copy"):
         on_gpu.measure(CPU, spec, case, peers)

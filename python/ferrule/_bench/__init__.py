@@ -16,6 +16,7 @@ from ferrule._specs.spec import Case, Spec
 # operator's arguments that yields contenders. Importing it fails if the peer is not installed.
 CPU_PEERS = ("torch", "torch_compile", "onnxruntime", "onednn")
 GPU_PEERS = ("torch", "torch_compile", "flashinfer", "liger")
+NPU_PEERS = ("torch", "torch_npu")
 
 Peers = dict[str, ModuleType]
 

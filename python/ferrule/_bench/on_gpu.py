@@ -1,4 +1,4 @@
-"""Measures a case on a GPU: by graph replay, over enough copies of its data to outgrow the L2."""
+"""Measures a case on a GPU or NPU: by graph replay, over enough copies to outgrow the L2."""
 
 import math
 import sys
@@ -34,7 +34,10 @@ def measure(
     mirrors = [Mirror(arguments, device) for _ in range(count)]
 
     ours = [as_users_call(spec, mirror.arguments) for mirror in mirrors]
-    graphs = [("ferrule", capture(ours)), ("copy", capture(_copies(traffic, count, device)))]
+    graphs = [
+        ("ferrule", capture(device, ours)),
+        ("copy", capture(device, _copies(traffic, count, device))),
+    ]
     our_outputs = _outputs(ours[0], mirrors[0])
     for name, peer in peers.items():
         try:
@@ -42,7 +45,7 @@ def measure(
                 theirs = _outputs(ways[0].run, mirrors[0])
                 if not _agree(our_outputs, theirs, drops=bool(arguments.get("dropout_prob"))):
                     raise MismatchError(f"Ferrule and {name} differ on {spec.name} {case.name}")
-                graphs.append((ways[0].name, capture([way.run for way in ways])))
+                graphs.append((ways[0].name, capture(device, [way.run for way in ways])))
         except Exception as error:
             if name == "torch":  # It is what checks Ferrule's result.
                 raise
@@ -59,21 +62,22 @@ def measure(
 
 
 def l2_bytes(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).L2_cache_size)
+    return int(torch.get_device_module(device).get_device_properties(device).L2_cache_size)
 
 
-def capture(runs: Sequence[Run]) -> Callable[[], float]:
+def capture(device: torch.device, runs: Sequence[Run]) -> Callable[[], float]:
     """Return a function that replays the runs in turn, and gives the seconds of one."""
     calls = math.ceil(_CALLS_IN_A_GRAPH / len(runs)) * len(runs)
     for run in runs:
         run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    devices = torch.get_device_module(device)
+    graph = devices.NPUGraph() if device.type == "npu" else devices.CUDAGraph()
+    with devices.graph(graph):
         for run in islice(cycle(runs), calls):
             run()
 
     def replay() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start, end = (devices.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # Keeps the device busy while the timed replay is queued.
         start.record()
         graph.replay()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import ferrule
+from ferrule._specs import ascend
 from ferrule._specs.arena import Array
 from ferrule._specs.spec import Arguments, Executor, LayoutError, Spec
 
@@ -16,6 +17,8 @@ class Mirror:
     """A copy of the buffers under a call's arrays. `arguments` are the views of that copy."""
 
     def __init__(self, arguments: Arguments, device: torch.device) -> None:
+        if device.type == "npu" and (reason := ascend.lacks(arguments)):
+            raise LayoutError(f"Ascend has no {reason}")
         self._device = device
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Host, then device.
         self.arguments = dict(arguments)

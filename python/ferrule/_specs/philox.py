@@ -1,8 +1,13 @@
 """Philox4x32-10 and the dropout mask, written plainly."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ferrule._specs.arena import Array, Shape
+
+# Which elements dropout keeps, given the shape, dropout_prob, seed and offset.
+Keeps = Callable[[Shape, float, int, int], Array]
 
 _LOW = np.uint64(0xFFFFFFFF)
 _HALF = np.uint64(32)
@@ -34,3 +39,7 @@ def draws(shape: Shape, seed: int, offset: int) -> Array:
         for indices in (blocks, blocks | np.uint64(2**63))
     )
     return (high << 16 | low).reshape(shape)
+
+
+def keeps(shape: Shape, dropout_prob: float, seed: int, offset: int) -> Array:
+    return np.asarray(draws(shape, seed, offset) >= int(dropout_prob * 2**32))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
-from ferrule._specs.philox import draws
+from ferrule._specs.philox import Keeps, keeps
 from ferrule._specs.softmax import CLUSTER_THRESHOLDS, THRESHOLDS, softmax_f64
 from ferrule._specs.spec import Arguments, Case, Spec
 
@@ -61,13 +61,14 @@ def _dropout_formula(
     is_training: bool = True,
     seed: Any = 0,
     offset: Any = 0,
+    keeps: Keeps = keeps,
     **addends: Array,
 ) -> list[Expected]:
     g = grad_out.astype(np.float64)
     if is_training and dropout_prob > 0:
-        uniform = draws(g.shape, np.asarray(seed).item(), np.asarray(offset).item())
+        kept = keeps(g.shape, dropout_prob, np.asarray(seed).item(), np.asarray(offset).item())
         gain = 1 / (1 - dropout_prob) if dropout_prob < 1 else 0
-        g = np.where(uniform >= int(dropout_prob * 2**32), g * gain, 0)
+        g = np.where(kept, g * gain, 0)
     values, size = _gradient(g, probabilities, -1)
     sums = [_summed(values, size, target, grad_out.itemsize < 8) for target in addends.values()]
     return [Expected(values, out, size, row_axis=-1), *sums]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
-from ferrule._specs.philox import draws
+from ferrule._specs.philox import Keeps, draws, keeps
 from ferrule._specs.softmax import CLUSTER_THRESHOLDS, THRESHOLDS, softmax_f64, special_rows
 from ferrule._specs.spec import Arguments, Case, Spec
 
@@ -20,6 +20,7 @@ def _formula(
     inplace: bool = False,
     seed: Any = 0,
     offset: Any = 0,
+    keeps: Keeps = keeps,
 ) -> list[Expected]:
     precision = np.float64 if input.dtype == np.float64 else np.float32
     scores = input.astype(precision)
@@ -35,9 +36,8 @@ def _formula(
     if dropout_prob == 1:
         dropped = Expected(np.zeros(input.shape))
     else:
-        uniform = draws(input.shape, np.asarray(seed).item(), np.asarray(offset).item())
+        kept = keeps(input.shape, dropout_prob, np.asarray(seed).item(), np.asarray(offset).item())
         gain = 1 / (1 - dropout_prob)
-        kept = uniform >= int(dropout_prob * 2**32)
         dropped = Expected(np.asarray(probabilities * kept * gain), gain=gain)
     return [dropped, undropped] if inplace else [dropped]
 

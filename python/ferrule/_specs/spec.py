@@ -53,7 +53,7 @@ class Spec:
 
 
 class LayoutError(Exception):
-    """An executor's kind of array cannot have a case's layout."""
+    """An executor's kind of array cannot have a case's layout or type."""
 
 
 # Runs an operator on NumPy arguments by some route, leaving its writes in them.
