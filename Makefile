@@ -11,9 +11,10 @@ CXX_FILES := $(shell find include src bindings tests examples \
 BUILD_INPUTS := $(filter-out tests/% examples/%,$(CXX_FILES)) \
                 CMakeLists.txt bindings/CMakeLists.txt $(shell find cmake -type f) pyproject.toml
 ONEDNN := .deps/onednn
+NO_DEVICES := --ignore=tests/gpu --ignore=tests/ascend
 
-.PHONY: demo build test test-full test-aarch64 test-gpu-emulated test-gpu-compiled gpu-check \
-        gpu-deps bench lint format clean
+.PHONY: demo build test test-full test-aarch64 test-gpu-emulated test-gpu-compiled \
+        test-ascend-mock gpu-check gpu-deps bench lint format clean
 .DELETE_ON_ERROR:
 
 # For the CPU alone, unless there is a build already.
@@ -27,15 +28,18 @@ test: build .venv/group-test build/sanitize build/emulator
 
 # Also needs the network, what test-gpu-compiled needs, g++-aarch64-linux-gnu and qemu-user.
 test-full: build .venv/group-full build/sanitize-all build/emulator test-aarch64 test-gpu-compiled \
-           test-gpu-emulated
-	$(BIN)/pytest --native=build/sanitize-all --gpu-emulator=build/emulator -m '' -n 2 --ignore=tests/gpu
+           test-gpu-emulated test-ascend-mock
+	$(BIN)/pytest --native=build/sanitize-all --gpu-emulator=build/emulator -m '' -n 2 $(NO_DEVICES)
 
 test-aarch64: build .venv/group-test build/aarch64
 	$(BIN)/pytest --native=build/aarch64 --qemu='qemu-aarch64 -L /usr/aarch64-linux-gnu' \
-	  -k native -n 2 --ignore=tests/gpu
+	  -k native -n 2 $(NO_DEVICES)
 
 test-gpu-emulated: build .venv/group-test build/sanitize build/emulator
 	$(BIN)/pytest --native=build/sanitize --gpu-emulator=build/emulator -m 'not compiled' -n 2 tests/gpu
+
+test-ascend-mock: build .venv/group-test build/sanitize build/emulator
+	$(BIN)/pytest --native=build/sanitize --gpu-emulator=build/emulator -m '' -n 2 tests/ascend
 
 # Needs nvcc, and Debian's packages for HIP: see .ci/run.
 test-gpu-compiled: build .venv/group-compiled build/hip
@@ -95,7 +99,7 @@ $(NATIVE): build/%: .venv/group-build
 	$(BIN)/cmake --preset $* --log-level=WARNING
 	$(BIN)/cmake --build $@ $(TARGET) -- --quiet
 
-build/emulator: TARGET := --target emulated_cuda
+build/emulator: TARGET := --target emulated_cuda doubled_ascend
 build/hip: TARGET := --target ferrule_gpu
 
 build/lint: .venv/group-build
