@@ -14,6 +14,11 @@ bool IsNumpyScalar(nb::handle object, const char* base) {
   return nb::isinstance(object, nb::module_::import_("numpy").attr(base));
 }
 
+bool IsNumber(nb::handle object) {
+  return PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr()) ||
+         (!nb::hasattr(object, "__len__") && IsNumpyScalar(object, "generic"));
+}
+
 [[noreturn, gnu::cold]] void RefuseDevice(const Tensor& tensor, const Tensor& leader) {
   Refuse(FERRULE_INVALID_ARGUMENT, tensor.name,
          "is on " + Spell(tensor.device) + ", expected " + Spell(leader.device) + " like " +
@@ -61,32 +66,37 @@ void Call::Overwrite(const char* argument, const Tensor& tensor) {
 }
 
 const Tensor& Call::Result(const Tensor& model, nb::handle out, nb::handle dtype) {
-  const bool is_torch = model.kind == Kind::kTorch;
-  int32_t wanted = model.view.dtype;
+  Form form(model);
   if (!dtype.is_none()) {
-    wanted = (is_torch ? torch::ParseType : numpy::ParseType)({op_, "dtype"}, dtype);
-    if (wanted > FERRULE_F64) {
+    form.dtype =
+        (model.kind == Kind::kTorch ? torch::ParseType : numpy::ParseType)({op_, "dtype"}, dtype);
+    if (form.dtype > FERRULE_F64) {
       Refuse(FERRULE_INVALID_TYPE, {op_, "dtype"},
-             std::string("is ") + FindElementType(wanted).name + ", expected a floating type");
+             std::string("is ") + FindElementType(form.dtype).name + ", expected a floating type");
     }
   }
+  return Result(model, out, form);
+}
+
+const Tensor& Call::Result(const Tensor& model, nb::handle out, const Form& form) {
+  auto& result = results_[result_count_++];
   if (out.is_none()) {
     const auto allocate_other = model.device.is_gpu() ? dlpack::AllocateOnGpu : numpy::Allocate;
-    result_ = (is_torch ? torch::Allocate : allocate_other)(model, dtype);
-    const Tensor& fresh = Input("out", result_);
+    result.object = (model.kind == Kind::kTorch ? torch::Allocate : allocate_other)(model, form);
+    const Tensor& fresh = Input("out", result.object);
     if (model.kind == Kind::kForeign && !model.device.is_gpu()) {
-      foreign_result_ = &fresh;
-      foreign_model_ = model.object;
+      result.foreign = &fresh;
+      result.model = model.object;
     }
     return fresh;
   }
-  result_ = nb::borrow(out);
+  result.object = nb::borrow(out);
   const Tensor& given = out.is(model.object) ? model : Input("out", out);
   Overwrite("out", given);
-  if (given.view.dtype != wanted) {
+  if (given.view.dtype != form.dtype) {
     Refuse(FERRULE_INVALID_TYPE, {op_, "out"},
            std::string("has type ") + FindElementType(given.view.dtype).name + ", expected " +
-               FindElementType(wanted).name);
+               FindElementType(form.dtype).name);
   }
   return given;
 }
@@ -141,29 +151,32 @@ const ferrule_tensor* Call::BitsOrTensor(const char* argument, nb::handle object
   return nullptr;
 }
 
-const ferrule_tensor* Call::ScaleOrTensor(const char* argument, nb::handle object, float& value) {
-  if (object.is_none()) return nullptr;
-  if (!PyFloat_Check(object.ptr()) && !PyLong_Check(object.ptr()) &&
-      (nb::hasattr(object, "__len__") || !IsNumpyScalar(object, "generic"))) {
-    return &Input(argument, object).view;
-  }
-  value = static_cast<float>(Real(argument, object));
-  if (value == 0) {
-    Refuse(FERRULE_INVALID_ARGUMENT, {op_, argument},
-           "is " + Text(object) + ", expected a float32 that is not 0");
-  }
+const ferrule_tensor* Call::IntegerOrTensor(const char* argument, nb::handle object,
+                                            int64_t& value) {
+  if (!IsNumber(object)) return &Input(argument, object).view;
+  value = Integer(argument, object);
   return nullptr;
 }
 
-void Call::DrawSeed(const Tensor& input, ferrule_softmax_dropout_args& args) {
-  if (input.kind != Kind::kTorch) {
-    args.fresh_seed = 1;
-  } else if (input.device.is_gpu()) {
-    seed_ = torch::DrawSeedOnDevice(input);
-    args.seed_tensor = &Input("seed", seed_).view;
-  } else {
-    args.seed = torch::DrawSeed();
-  }
+const ferrule_tensor* Call::RealOrTensor(const char* argument, nb::handle object, double& value) {
+  if (!IsNumber(object)) return &Input(argument, object).view;
+  value = Real(argument, object);
+  return nullptr;
+}
+
+const ferrule_tensor* Call::ScaleOrTensor(const char* argument, nb::handle object, float& value) {
+  if (object.is_none()) return nullptr;
+  if (!IsNumber(object)) return &Input(argument, object).view;
+  value = static_cast<float>(Real(argument, object));
+  RefuseZero(argument, object, value == 0, "a float32 that is not 0");
+  return nullptr;
+}
+
+void Call::RefuseZero(const char* argument, nb::handle object, bool is_zero,
+                      const char* expected) const {
+  if (is_zero)
+    Refuse(FERRULE_INVALID_ARGUMENT, {op_, argument},
+           "is " + Text(object) + ", expected " + expected);
 }
 
 nb::object Call::RunOnGpu(const std::function<ferrule_status(const ferrule_context*)>& op) {
@@ -194,8 +207,12 @@ ferrule_context Call::ThreadedContext() const {
 nb::object Call::Finish(ferrule_status status) {
   Check(status);
   for (size_t i = 0; i < written_count_; ++i) torch::BumpVersion(written_[i]);
-  if (foreign_result_ != nullptr) return dlpack::Adopt(*foreign_result_, foreign_model_);
-  return result_.is_valid() ? std::move(result_) : nb::none();
+  const auto take = [&](auto& result) {
+    return result.foreign != nullptr ? dlpack::Adopt(*result.foreign, result.model)
+                                     : std::move(result.object);
+  };
+  if (result_count_ == 2) return nb::make_tuple(take(results_[0]), take(results_[1]));
+  return result_count_ == 1 ? take(results_[0]) : nb::none();
 }
 
 bool CanOverwrite(const Tensor& input) {

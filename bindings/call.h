@@ -28,7 +28,9 @@ class Call {
   // Makes an argument that is already read an output too.
   void Overwrite(const char* argument, const Tensor& tensor);
 
-  // The result: `out` if given, and otherwise a new array like `model`, of type `dtype` if given.
+  // A result: `out` if given, and otherwise a new array of the model's kind and device.
+  const Tensor& Result(const Tensor& model, nb::handle out, const Form& form);
+  // With the model's shape, and its type unless `dtype` is given.
   const Tensor& Result(const Tensor& model, nb::handle out, nb::handle dtype = nb::none());
 
   // Whether autograd wants the gradient of a tensor read so far, for a result that can carry it.
@@ -42,13 +44,29 @@ class Call {
   const char* String(const char* argument, nb::handle object) const;
   // Reads 64 bits given as a number into `value`, or returns the tensor that holds them.
   const ferrule_tensor* BitsOrTensor(const char* argument, nb::handle object, uint64_t& value);
+  // Likewise for an integer or a real number.
+  const ferrule_tensor* IntegerOrTensor(const char* argument, nb::handle object, int64_t& value);
+  const ferrule_tensor* RealOrTensor(const char* argument, nb::handle object, double& value);
   // Likewise for an optional scale.
   const ferrule_tensor* ScaleOrTensor(const char* argument, nb::handle object, float& value);
+  // For a number whose 0 means something else to the C ABI.
+  void RefuseZero(const char* argument, nb::handle object, bool is_zero,
+                  const char* expected) const;
 
   // From PyTorch's generator for its tensors, and otherwise from the system.
-  void DrawSeed(const Tensor& input, ferrule_softmax_dropout_args& args);
+  template <class Args>
+  void DrawSeed(const Tensor& input, Args& args) {
+    if (input.kind != Kind::kTorch) {
+      args.fresh_seed = 1;
+    } else if (input.device.is_gpu()) {
+      seed_ = torch::DrawSeedOnDevice(input);
+      args.seed_tensor = &Input("seed", seed_).view;
+    } else {
+      args.seed = torch::DrawSeed();
+    }
+  }
 
-  // Runs the operator, whose work grows with `elements`. Returns the result, or None.
+  // Runs the operator, whose work grows with `elements`. Returns None, its result or both.
   template <class Args>
   nb::object Run(ferrule_status (*op)(const ferrule_context*, const Args*), Args args,
                  int64_t elements) {
@@ -71,7 +89,7 @@ class Call {
  private:
   // Below this many elements, threads and releasing the GIL would cost more than they give.
   static constexpr int64_t kLongWork = 8192;
-  static constexpr int kMostTensors = 8;
+  static constexpr int kMostTensors = 11;
 
   ferrule_context ThreadedContext() const;
   nb::object RunOnGpu(const std::function<ferrule_status(const ferrule_context*)>& op);
@@ -84,10 +102,13 @@ class Call {
   bool requires_grad_ = false;
   nb::handle written_[kMostTensors];  // The caller's PyTorch tensors that are outputs.
   size_t written_count_ = 0;
-  nb::object result_;
+  struct {
+    nb::object object;
+    const Tensor* foreign = nullptr;  // A NumPy array that is yet to become the model's kind.
+    nb::handle model;
+  } results_[2];
+  size_t result_count_ = 0;
   nb::object seed_;
-  const Tensor* foreign_result_ = nullptr;
-  nb::handle foreign_model_;
 };
 
 // Whether `inplace=True` applies to it.

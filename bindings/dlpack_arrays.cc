@@ -120,8 +120,9 @@ bool Read(nb::handle object, Tensor& tensor, const Tensor& leader) {
   return true;
 }
 
-nb::object AllocateOnGpu(const Tensor& model, nb::handle dtype) {
-  nb::object fresh = Helper("allocate_on_gpu")(model.object, dtype);
+nb::object AllocateOnGpu(const Tensor& model, const Form& form) {
+  const char* other_type = form.dtype == model.view.dtype ? "" : FindElementType(form.dtype).name;
+  nb::object fresh = Helper("allocate_on_gpu")(model.object, form.Shape(), other_type);
   if (fresh.is_none()) {
     Refuse(FERRULE_UNSUPPORTED, model.name,
            "is from a library with no empty() to make the result: pass out=");

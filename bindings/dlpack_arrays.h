@@ -14,8 +14,8 @@ void Describe(const DLTensor& source, Tensor& tensor);
 // which may be this one: on a GPU the call runs on its stream.
 bool Read(nb::handle object, Tensor& tensor, const Tensor& leader);
 
-// A new row-major array from the model's own library, of the model's type if `dtype` is None.
-nb::object AllocateOnGpu(const Tensor& model, nb::handle dtype);
+// A new row-major array from the model's own library.
+nb::object AllocateOnGpu(const Tensor& model, const Form& form);
 
 // Hands a finished NumPy result to the library that `model` came from.
 nb::object Adopt(const Tensor& result, nb::handle model);

@@ -50,11 +50,11 @@ nb::object ParseDescr(Name name, nb::handle dtype) {
   return nb::steal(reinterpret_cast<PyObject*>(descr));
 }
 
-nb::object DescrOf(const Tensor& model) {
-  if (model.kind == Kind::kNumpy) {
+nb::object DescrOf(const Tensor& model, int32_t dtype) {
+  if (model.kind == Kind::kNumpy && dtype == model.view.dtype) {
     return nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(AsArray(model.object))));
   }
-  return ParseDescr({}, nb::str(FindElementType(model.view.dtype).name));
+  return ParseDescr({}, nb::str(FindElementType(dtype).name));
 }
 
 }  // namespace
@@ -94,19 +94,18 @@ bool Read(nb::handle object, Tensor& tensor) {
   return true;
 }
 
-nb::object Allocate(const Tensor& model, nb::handle dtype) {
-  nb::object descr = dtype.is_none() ? DescrOf(model) : ParseDescr({}, dtype);
+nb::object Allocate(const Tensor& model, const Form& form) {
+  nb::object descr = DescrOf(model, form.dtype);
   if (model.kind == Kind::kNumpy) {
-    return Own(PyArray_Empty(model.view.rank, model.shape, AsDescr(descr.release()), 0));
+    return Own(PyArray_Empty(form.rank, form.shape, AsDescr(descr.release()), 0));
   }
   // Other libraries copy what they import unless it is aligned like their own arrays.
   constexpr uintptr_t kAlignment = 64;
   const nb::module_ numpy = nb::module_::import_("numpy");
   const nb::object bytes = numpy.attr("empty")(
-      model.Elements() * PyDataType_ELSIZE(AsDescr(descr)) + kAlignment, "uint8");
+      form.Elements() * PyDataType_ELSIZE(AsDescr(descr)) + kAlignment, "uint8");
   const auto address = reinterpret_cast<uintptr_t>(PyArray_DATA(AsArray(bytes)));
-  const nb::object shape = Own(PyArray_IntTupleFromIntp(model.view.rank, model.shape));
-  return numpy.attr("ndarray")(shape, descr, bytes, -address % kAlignment);
+  return numpy.attr("ndarray")(form.Shape(), descr, bytes, -address % kAlignment);
 }
 
 int32_t ParseType(Name name, nb::handle dtype) {

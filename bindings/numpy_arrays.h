@@ -10,8 +10,8 @@ void Import();
 // False if the object is no NumPy array or scalar.
 bool Read(nb::handle object, Tensor& tensor);
 
-// A new row-major array of the model's shape, and of its type if `dtype` is None.
-nb::object Allocate(const Tensor& model, nb::handle dtype);
+// A new row-major array.
+nb::object Allocate(const Tensor& model, const Form& form);
 
 // The type that a `dtype=` argument names.
 int32_t ParseType(Name name, nb::handle dtype);

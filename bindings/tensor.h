@@ -1,6 +1,7 @@
 // A Python array, seen without a copy as the C ABI wants it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "devices.h"
@@ -9,6 +10,12 @@
 namespace ferrule::python {
 
 enum class Kind : uint8_t { kNumpy, kTorch, kForeign };
+
+inline int64_t CountElements(const int64_t* shape, int rank) {
+  uint64_t elements = 1;
+  for (int axis = 0; axis < rank; ++axis) elements *= shape[axis];
+  return static_cast<int64_t>(elements);
+}
 
 struct Tensor {
   // NOLINTNEXTLINE(*-use-equals-default): unlike the default, this zeroes no arrays.
@@ -28,10 +35,12 @@ struct Tensor {
     view.strides = strides;
   }
 
-  int64_t Elements() const {
-    uint64_t elements = 1;
-    for (int axis = 0; axis < view.rank; ++axis) elements *= shape[axis];
-    return static_cast<int64_t>(elements);
+  int64_t Elements() const { return CountElements(shape, view.rank); }
+
+  // 0 for an axis that it lacks, which the operator then refuses. Negative counts from the end.
+  int64_t Length(int axis) const {
+    if (axis < 0) axis += view.rank;
+    return axis >= 0 && axis < view.rank ? shape[axis] : 0;
   }
 
   bool IsExpanded() const {
@@ -52,6 +61,39 @@ struct Tensor {
   Kind kind;
   bool read_only = false;
   bool requires_grad = false;
+};
+
+// The shape and type of a result.
+struct Form {
+  explicit Form(const Tensor& model) : dtype(model.view.dtype), rank(model.view.rank) {
+    std::copy_n(model.shape, rank, shape);
+  }
+
+  // A rank of 0 stays, for the operator to refuse.
+  Form WithLastAxis(int64_t length) const {
+    Form form = *this;
+    if (rank > 0) form.shape[rank - 1] = length;
+    return form;
+  }
+
+  Form WithoutLastAxis(int32_t type) const {
+    Form form = *this;
+    form.dtype = type;
+    form.rank = std::max(rank - 1, 0);
+    return form;
+  }
+
+  int64_t Elements() const { return CountElements(shape, rank); }
+
+  nb::tuple Shape() const {
+    nb::list lengths;
+    for (int axis = 0; axis < rank; ++axis) lengths.append(shape[axis]);
+    return nb::tuple(lengths);
+  }
+
+  int32_t dtype;
+  int rank;
+  int64_t shape[FERRULE_MAX_RANK];
 };
 
 }  // namespace ferrule::python

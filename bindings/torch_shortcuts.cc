@@ -78,16 +78,16 @@ void Shortcuts::BumpVersion(nb::handle tensor) const {
   }
 }
 
-nb::object Shortcuts::AllocateLike(const Tensor& model) const {
+nb::object Shortcuts::Allocate(const Form& form) const {
   int64_t strides[FERRULE_MAX_RANK];
   uint64_t dense = 1;
-  for (int axis = model.view.rank - 1; axis >= 0; --axis) {
+  for (int axis = form.rank - 1; axis >= 0; --axis) {
     strides[axis] = static_cast<int64_t>(dense);
-    dense *= std::max<int64_t>(model.shape[axis], 1);
+    dense *= std::max<int64_t>(form.shape[axis], 1);
   }
-  const int32_t dtype = dtypes_[model.view.dtype - FERRULE_F32];
+  const int32_t dtype = dtypes_[form.dtype - FERRULE_F32];
   Handle fresh = nullptr;
-  if (empty_strided_(model.view.rank, model.shape, strides, dtype, cpu_, -1, &fresh) != 0) {
+  if (empty_strided_(form.rank, form.shape, strides, dtype, cpu_, -1, &fresh) != 0) {
     throw std::bad_alloc();
   }
   PyObject* wrapped = wrap_(fresh);

@@ -22,8 +22,8 @@ class Shortcuts {
   bool IsNegated(nb::handle tensor) const { return is_neg_(Payload(tensor)); }
   bool IsTracing() const { return *tracing_state_() != nullptr; }
   void BumpVersion(nb::handle tensor) const;
-  // A row-major tensor of the model's shape and type, on the CPU.
-  nb::object AllocateLike(const Tensor& model) const;
+  // A row-major tensor on the CPU.
+  nb::object Allocate(const Form& form) const;
 
  private:
   // An at::Tensor, which is one pointer.

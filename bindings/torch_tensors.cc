@@ -175,22 +175,24 @@ void RefuseIfRecorded(std::span<const Tensor> tensors) {
     if ((tensor.requires_grad && IsGradEnabled()) ||
         (forward_mode &&
          !api->forward_ad.attr("unpack_dual")(tensor.object).attr("tangent").is_none())) {
-      Refuse(FERRULE_UNSUPPORTED, tensor.name,
-             "requires a gradient, which this call cannot give: only the softmax family and the "
-             "norms have one, in reverse mode, for a PyTorch input and without out=. Detach it, or "
-             "call under torch.no_grad()");
+      Refuse(
+          FERRULE_UNSUPPORTED, tensor.name,
+          "requires a gradient, which this call cannot give: only the softmax family, rms_norm and "
+          "layer_norm have one, in reverse mode, for a PyTorch input and without out=. Detach it, "
+          "or "
+          "call under torch.no_grad()");
     }
   }
 }
 
-nb::object Allocate(const Tensor& model, nb::handle dtype) {
+nb::object Allocate(const Tensor& model, const Form& form) {
   const Shortcuts* shortcuts = api->ShortcutsFor(model.object);
-  nb::object fresh = shortcuts && dtype.is_none() && !model.device.is_gpu()
-                         ? shortcuts->AllocateLike(model)
-                         : api->module.attr("empty_like")(
-                               model.object, "dtype"_a = dtype,
-                               "memory_format"_a = api->module.attr("contiguous_format"));
-  if (!model.device.is_gpu()) AskForHugePages(fresh, model.Elements());
+  nb::object fresh =
+      shortcuts && !model.device.is_gpu()
+          ? shortcuts->Allocate(form)
+          : model.object.attr("new_empty")(
+                form.Shape(), "dtype"_a = api->module.attr(FindElementType(form.dtype).name));
+  if (!model.device.is_gpu()) AskForHugePages(fresh, form.Elements());
   return fresh;
 }
 
@@ -245,7 +247,7 @@ uint64_t DrawSeed() {
   seed.SetRank(0);
   seed.view.dtype = FERRULE_I64;
   // torch.randint draws the same way, but takes three times as long.
-  const nb::object drawn = api->shortcuts ? api->shortcuts->AllocateLike(seed)
+  const nb::object drawn = api->shortcuts ? api->shortcuts->Allocate(Form(seed))
                                           : api->module.attr("tensor")(0, "device"_a = "cpu");
   drawn.attr("random_")();
   Read(drawn, seed);

@@ -20,8 +20,8 @@ bool IsGradEnabled();
 // it.
 void RefuseIfRecorded(std::span<const Tensor> tensors);
 
-// A new row-major tensor of the model's shape, and of its type if `dtype` is None.
-nb::object Allocate(const Tensor& model, nb::handle dtype);
+// A new row-major tensor on the model's device.
+nb::object Allocate(const Tensor& model, const Form& form);
 
 // The type that a `dtype=` argument names.
 int32_t ParseType(Name name, nb::handle dtype);

@@ -1,7 +1,7 @@
 // The C entry points that are not operators.
-#include "backends/cpu/benchmark_copy.h"
 #include "backends/cpu/pool.h"
 #include "backends/cpu/targets.h"
+#include "backends/cpu/yardsticks.h"
 #include "backends/modules.h"
 #include "core/error.h"
 #include "ferrule/ferrule.h"
@@ -54,11 +54,23 @@ ferrule_status ferrule_set_cpu_target(const char* name) {
 ferrule_status ferrule_benchmark_copy(const ferrule_context* context, void* to, const void* from,
                                       size_t bytes, int32_t streaming) {
   return Guard("benchmark_copy", [&] {
-    if (to == nullptr || from == nullptr) {
+    if (from == nullptr) {
       ferrule::Refuse(FERRULE_INVALID_ARGUMENT, "got a null pointer, expected memory");
     }
     cpu::BenchmarkCopy(ferrule::ReadContext(context), static_cast<std::byte*>(to),
                        static_cast<const std::byte*>(from), static_cast<int64_t>(bytes),
                        streaming != 0);
+  });
+}
+
+ferrule_status ferrule_benchmark_arithmetic(const ferrule_context* context, int32_t dtype,
+                                            int64_t count) {
+  return Guard("benchmark_arithmetic", [&] {
+    if (dtype < FERRULE_F32 || dtype > FERRULE_BF16 || count < 0 || count > int64_t{1} << 56) {
+      ferrule::Refuse(FERRULE_INVALID_ARGUMENT, "got type code ", dtype, " and count ", count,
+                      ", expected f32, f16 or bf16, and 0 to 2^56");
+    }
+    cpu::BenchmarkArithmetic(ferrule::ReadContext(context), static_cast<ferrule::DType>(dtype),
+                             count);
   });
 }

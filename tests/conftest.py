@@ -8,7 +8,7 @@ import torch
 
 import ferrule
 from ferrule._bench.peer_torch import as_tensors
-from ferrule._specs.mirror import as_array
+from ferrule._specs.mirror import as_arrays
 from ferrule._specs.spec import call_directly
 from native_runner import NativeRunner
 
@@ -59,8 +59,7 @@ def call_with_tensors(spec, arguments):
     tensors = as_tensors(arguments)
     if "dtype" in tensors:
         tensors["dtype"] = getattr(torch, tensors["dtype"].name)
-    result = spec.function(**tensors)
-    return None if result is None else as_array(result)
+    return as_arrays(spec.function(**tensors))
 
 
 @pytest.fixture(params=["numpy", "torch", "native"])

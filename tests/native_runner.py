@@ -16,6 +16,21 @@ ERRORS = dict(
 )
 
 
+def blank_result(name, given):
+    model = next(iter(given.values()))
+    rows = model.shape[:-1]
+    match name:
+        case "sample":
+            return np.zeros(rows, np.int64)
+        case "silu_and_mul" | "gelu_and_mul":
+            return np.zeros((*rows, model.shape[-1] // 2), model.dtype)
+        case "linear":
+            return np.zeros((*rows, len(given["weight"])), model.dtype)
+        case "paged_attention":
+            return np.zeros((*rows, given["value_cache"].shape[-1]), model.dtype)
+    return np.zeros(model.shape, model.dtype)
+
+
 def as_c_arguments(spec, arguments):
     """Do the little that the Python binding does: fill in defaults and make the result."""
     bound = inspect.signature(spec.function).bind(**arguments)
@@ -23,8 +38,14 @@ def as_c_arguments(spec, arguments):
     given = bound.arguments
     given.pop("dtype", None)
     if given.get("out", ...) is None:
-        model = next(iter(given.values()))
-        given["out"] = np.zeros(model.shape, model.dtype)
+        given["out"] = blank_result(spec.name, given)
+    if given.get("return_lse"):
+        given["lse"] = np.zeros(given["query"].shape[:2], np.float32)
+    if "causal" in given:
+        given |= {
+            "is_bidirectional": not given["causal"],
+            "scale_is_given": given["scale"] is not None,
+        }
     if "input" in given:
         source, inplace = given["input"], given.pop("inplace")
         drops = given["is_training"] and given["dropout_prob"] > 0
@@ -94,7 +115,7 @@ class NativeRunner:
             self.process.stdout.readinto(memory(low, high))
         if int(status):
             raise ERRORS[int(status)](message.strip())
-        return given.get("out")
+        return (given["out"], given["lse"]) if "lse" in given else given.get("out")
 
     def send(self, *words):
         self.process.stdin.write(f"{' '.join(map(str, words))}\n".encode())

@@ -40,7 +40,7 @@ def test_bench_as_json_and_plot(tmp_path, capsys):
     (result,) = json.loads(captured.out)["results"]
     assert set(result["peers"]) == {"torch", "onnxruntime"}
     assert result["speedup"] == min(result["peers"].values()) / max(result["ferrule"].values())
-    assert result["copy"] > 0
+    assert result["limit"] > 0
     assert "[512,512] f32" in captured.err
     assert plot.read_bytes().startswith(b"\x89PNG")
 

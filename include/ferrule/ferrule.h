@@ -183,6 +183,127 @@ typedef struct ferrule_layer_norm_args {
 FERRULE_API ferrule_status ferrule_layer_norm(const ferrule_context* context,
                                               const ferrule_layer_norm_args* args);
 
+typedef struct ferrule_fused_add_rms_norm_args {
+  size_t struct_size;
+  const ferrule_tensor* x;        /* Receives the norm of the new residual. */
+  const ferrule_tensor* residual; /* x's shape and type. Receives x + residual. */
+  const ferrule_tensor* weight;
+  double eps;
+} ferrule_fused_add_rms_norm_args;
+
+FERRULE_API ferrule_status ferrule_fused_add_rms_norm(const ferrule_context* context,
+                                                      const ferrule_fused_add_rms_norm_args* args);
+
+typedef struct ferrule_silu_and_mul_args {
+  size_t struct_size;
+  const ferrule_tensor* x;   /* [..., 2 * width] */
+  const ferrule_tensor* out; /* [..., width], of x's type. */
+} ferrule_silu_and_mul_args;
+
+FERRULE_API ferrule_status ferrule_silu_and_mul(const ferrule_context* context,
+                                                const ferrule_silu_and_mul_args* args);
+
+typedef struct ferrule_gelu_and_mul_args {
+  size_t struct_size;
+  const ferrule_tensor* x;
+  const ferrule_tensor* out;
+  const char* approximate; /* "none" (or NULL) or "tanh". */
+} ferrule_gelu_and_mul_args;
+
+FERRULE_API ferrule_status ferrule_gelu_and_mul(const ferrule_context* context,
+                                                const ferrule_gelu_and_mul_args* args);
+
+typedef struct ferrule_gelu_args {
+  size_t struct_size;
+  const ferrule_tensor* x;
+  const ferrule_tensor* out; /* x's shape and type. May be x. */
+  const char* approximate;
+} ferrule_gelu_args;
+
+FERRULE_API ferrule_status ferrule_gelu(const ferrule_context* context,
+                                        const ferrule_gelu_args* args);
+
+typedef struct ferrule_linear_args {
+  size_t struct_size;
+  const ferrule_tensor* x;      /* [..., in_features] */
+  const ferrule_tensor* weight; /* [out_features, in_features], of x's type. */
+  const ferrule_tensor* bias;   /* Optional. [out_features], any floating type. */
+  const ferrule_tensor* out;    /* [..., out_features], of x's type. */
+} ferrule_linear_args;
+
+FERRULE_API ferrule_status ferrule_linear(const ferrule_context* context,
+                                          const ferrule_linear_args* args);
+
+typedef struct ferrule_rope_and_cache_args {
+  size_t struct_size;
+  const ferrule_tensor* positions; /* [tokens] */
+  const ferrule_tensor* query; /* These three are [tokens, heads * dim] or [tokens, heads, dim]. */
+  const ferrule_tensor* key;
+  const ferrule_tensor* value;
+  /* The rest as for rotary_embedding and reshape_and_cache_flash. */
+  const ferrule_tensor* cos_sin_cache;
+  int32_t is_neox;
+  const ferrule_tensor* key_cache;
+  const ferrule_tensor* value_cache;
+  const ferrule_tensor* slot_mapping;
+  const char* kv_cache_dtype;
+  const ferrule_tensor* k_scale;
+  const ferrule_tensor* v_scale;
+  float k_scale_value;
+  float v_scale_value;
+} ferrule_rope_and_cache_args;
+
+FERRULE_API ferrule_status ferrule_rope_and_cache(const ferrule_context* context,
+                                                  const ferrule_rope_and_cache_args* args);
+
+typedef struct ferrule_paged_attention_args {
+  size_t struct_size;
+  const ferrule_tensor* query;     /* [tokens, heads, dim] */
+  const ferrule_tensor* key_cache; /* As reshape_and_cache_flash writes them. */
+  const ferrule_tensor* value_cache;
+  const ferrule_tensor* block_table;  /* [sequences, most blocks] */
+  const ferrule_tensor* seq_lens;     /* [sequences]. The new tokens count too. */
+  const ferrule_tensor* cu_seqlens_q; /* Optional. [sequences + 1]: where each starts in query. */
+  const ferrule_tensor* out;          /* [tokens, heads, value_cache's dim], of query's type. */
+  const ferrule_tensor* lse;          /* Optional. f32 [tokens, heads]. */
+  double scale;                       /* 0 means 1 / sqrt(dim), unless scale_is_given. */
+  int32_t scale_is_given;
+  int32_t is_bidirectional; /* Nonzero lets a query see later keys too. */
+  int64_t window;           /* 0 means none, and likewise for softcap. */
+  double softcap;
+  const ferrule_tensor* alibi_slopes; /* Optional. f32 [heads]. */
+  /* The rest as for reshape_and_cache_flash. */
+  const char* kv_cache_dtype;
+  const ferrule_tensor* k_scale;
+  const ferrule_tensor* v_scale;
+  float k_scale_value;
+  float v_scale_value;
+} ferrule_paged_attention_args;
+
+FERRULE_API ferrule_status ferrule_paged_attention(const ferrule_context* context,
+                                                   const ferrule_paged_attention_args* args);
+
+typedef struct ferrule_sample_args {
+  size_t struct_size;
+  const ferrule_tensor* logits; /* [..., vocabulary] */
+  const ferrule_tensor* out;    /* int64 [...] */
+  double temperature;           /* 0 takes the largest logit. */
+  int64_t top_k;                /* 0 means off, and likewise for top_p. */
+  double top_p;
+  int32_t fresh_seed; /* These three as for softmax_dropout. */
+  uint64_t seed;
+  uint64_t offset;
+  /* Optional. Each is read in place of its number, and has one value or one a row. */
+  const ferrule_tensor* temperature_tensor;
+  const ferrule_tensor* top_k_tensor;
+  const ferrule_tensor* top_p_tensor;
+  const ferrule_tensor* seed_tensor;
+  const ferrule_tensor* offset_tensor;
+} ferrule_sample_args;
+
+FERRULE_API ferrule_status ferrule_sample(const ferrule_context* context,
+                                          const ferrule_sample_args* args);
+
 /* ---- Gradients. `out` receives the input's, and overlaps nothing. ---- */
 
 typedef struct ferrule_softmax_backward_args {
@@ -280,10 +401,15 @@ FERRULE_API const char* ferrule_cpu_target(void);
 FERRULE_API ferrule_status ferrule_set_cpu_target(const char* name);
 
 /* The yardstick for benchmarks: moves bytes of host memory on the operators' threads. `to` may be
- * `from`, which rewrites it in place. Nonzero `streaming` keeps the stores out of the cache. */
+ * `from`, which rewrites it in place, or NULL, which only reads it. Nonzero `streaming` keeps the
+ * stores out of the cache or, with none, prefetches. */
 FERRULE_API ferrule_status ferrule_benchmark_copy(const ferrule_context* context, void* to,
                                                   const void* from, size_t bytes,
                                                   int32_t streaming);
+/* The other yardstick: `count` multiply-adds as `linear` makes them for a type, on registers alone.
+ */
+FERRULE_API ferrule_status ferrule_benchmark_arithmetic(const ferrule_context* context,
+                                                        int32_t dtype, int64_t count);
 
 #ifdef __cplusplus
 }

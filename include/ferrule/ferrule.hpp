@@ -222,6 +222,122 @@ inline void layer_norm(const Tensor& x, const Tensor& out, const std::optional<T
                 detail::Output("layer_norm: out", out), eps});
 }
 
+inline void fused_add_rms_norm(const Tensor& x, const Tensor& residual,
+                               const std::optional<Tensor>& weight = {}, double eps = 1e-6,
+                               const ferrule_context* context = nullptr) {
+  detail::Call(
+      ferrule_fused_add_rms_norm, context,
+      {0, detail::Output("fused_add_rms_norm: x", x),
+       detail::Output("fused_add_rms_norm: residual", residual), detail::Lend(weight), eps});
+}
+
+inline void silu_and_mul(const Tensor& x, const Tensor& out,
+                         const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_silu_and_mul, context,
+               {0, detail::Lend(x), detail::Output("silu_and_mul: out", out)});
+}
+
+inline void gelu_and_mul(const Tensor& x, const Tensor& out,
+                         const std::string& approximate = "none",
+                         const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_gelu_and_mul, context,
+               {0, detail::Lend(x), detail::Output("gelu_and_mul: out", out), approximate.c_str()});
+}
+
+inline void gelu(const Tensor& x, const Tensor& out, const std::string& approximate = "none",
+                 const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_gelu, context,
+               {0, detail::Lend(x), detail::Output("gelu: out", out), approximate.c_str()});
+}
+
+inline void linear(const Tensor& x, const Tensor& weight, const Tensor& out,
+                   const std::optional<Tensor>& bias = {},
+                   const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_linear, context,
+               {0, detail::Lend(x), detail::Lend(weight), detail::Lend(bias),
+                detail::Output("linear: out", out)});
+}
+
+inline void rope_and_cache(const Tensor& positions, const Tensor& query, const Tensor& key,
+                           const Tensor& value, const Tensor& cos_sin_cache, bool is_neox,
+                           const Tensor& key_cache, const Tensor& value_cache,
+                           const Tensor& slot_mapping, const std::string& kv_cache_dtype = "auto",
+                           const std::optional<Tensor>& k_scale = {},
+                           const std::optional<Tensor>& v_scale = {},
+                           const ferrule_context* context = nullptr) {
+  detail::Call(
+      ferrule_rope_and_cache, context,
+      {0, detail::Lend(positions), detail::Output("rope_and_cache: query", query),
+       detail::Output("rope_and_cache: key", key), detail::Lend(value), detail::Lend(cos_sin_cache),
+       is_neox, detail::Output("rope_and_cache: key_cache", key_cache),
+       detail::Output("rope_and_cache: value_cache", value_cache), detail::Lend(slot_mapping),
+       kv_cache_dtype.c_str(), detail::Lend(k_scale), detail::Lend(v_scale), 0, 0});
+}
+
+struct PagedAttentionOptions {
+  std::optional<Tensor> cu_seqlens_q = {};
+  std::optional<double> scale = {};
+  bool causal = true;
+  int64_t window = 0;  // 0 means none, and likewise for softcap.
+  double softcap = 0;
+  std::optional<Tensor> alibi_slopes = {};
+  std::string kv_cache_dtype = "auto";
+  std::optional<Tensor> k_scale = {};
+  std::optional<Tensor> v_scale = {};
+  std::optional<Tensor> lse = {};
+};
+
+inline void paged_attention(const Tensor& query, const Tensor& key_cache, const Tensor& value_cache,
+                            const Tensor& block_table, const Tensor& seq_lens, const Tensor& out,
+                            const PagedAttentionOptions& options = {},
+                            const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_paged_attention, context,
+               {0,
+                detail::Lend(query),
+                detail::Lend(key_cache),
+                detail::Lend(value_cache),
+                detail::Lend(block_table),
+                detail::Lend(seq_lens),
+                detail::Lend(options.cu_seqlens_q),
+                detail::Output("paged_attention: out", out),
+                detail::Output("paged_attention: lse", options.lse),
+                options.scale.value_or(0),
+                options.scale.has_value(),
+                !options.causal,
+                options.window,
+                options.softcap,
+                detail::Lend(options.alibi_slopes),
+                options.kv_cache_dtype.c_str(),
+                detail::Lend(options.k_scale),
+                detail::Lend(options.v_scale),
+                0,
+                0});
+}
+
+struct SampleOptions {
+  double temperature = 1;
+  int64_t top_k = 0;
+  double top_p = 1;
+  std::optional<uint64_t> seed = {};  // With none, every call draws one.
+  uint64_t offset = 0;
+  // Each is read in place of its number, and has one value or one a row.
+  std::optional<Tensor> temperature_tensor = {};
+  std::optional<Tensor> top_k_tensor = {};
+  std::optional<Tensor> top_p_tensor = {};
+  std::optional<Tensor> seed_tensor = {};
+  std::optional<Tensor> offset_tensor = {};
+};
+
+inline void sample(const Tensor& logits, const Tensor& out, const SampleOptions& options = {},
+                   const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_sample, context,
+               {0, detail::Lend(logits), detail::Output("sample: out", out), options.temperature,
+                options.top_k, options.top_p, !options.seed && !options.seed_tensor,
+                options.seed.value_or(0), options.offset, detail::Lend(options.temperature_tensor),
+                detail::Lend(options.top_k_tensor), detail::Lend(options.top_p_tensor),
+                detail::Lend(options.seed_tensor), detail::Lend(options.offset_tensor)});
+}
+
 inline void rms_norm_backward(const Tensor& grad_out, const Tensor& x, const Tensor& out,
                               const std::optional<Tensor>& weight = {},
                               const std::optional<Tensor>& grad_weight = {}, double eps = 1e-6,

@@ -17,15 +17,22 @@ from ferrule._gradients import (
     softmax_backward,
     softmax_dropout_backward,
 )
-from ferrule._operators import (
-    causal_softmax,
-    layer_norm,
+from ferrule._operators.attention import (
+    paged_attention,
     reshape_and_cache_flash,
-    rms_norm,
+    rope_and_cache,
     rotary_embedding,
-    softmax,
-    softmax_dropout,
 )
+from ferrule._operators.layers import (
+    fused_add_rms_norm,
+    gelu,
+    gelu_and_mul,
+    layer_norm,
+    linear,
+    rms_norm,
+    silu_and_mul,
+)
+from ferrule._operators.softmax import causal_softmax, sample, softmax, softmax_dropout
 from ferrule._runtime import (
     backends,
     cpu_target,
@@ -53,15 +60,23 @@ __all__ = [
     "causal_softmax_backward",
     "cpu_target",
     "cpu_targets",
+    "fused_add_rms_norm",
+    "gelu",
+    "gelu_and_mul",
     "layer_norm",
     "layer_norm_backward",
+    "linear",
     "num_threads",
+    "paged_attention",
     "reshape_and_cache_flash",
     "rms_norm",
     "rms_norm_backward",
+    "rope_and_cache",
     "rotary_embedding",
+    "sample",
     "set_cpu_target",
     "set_num_threads",
+    "silu_and_mul",
     "softmax",
     "softmax_backward",
     "softmax_dropout",

@@ -11,7 +11,7 @@ import ferrule
 from ferrule._bench import CPU_PEERS, GPU_PEERS, NPU_PEERS, bench, load_peers, on_cpu
 from ferrule._check import check
 from ferrule._info import describe
-from ferrule._specs import SPECS, ascend
+from ferrule._specs import DEVICE_SPECS, SPECS, ascend
 from ferrule._specs.spec import Spec, call_directly
 
 
@@ -94,7 +94,9 @@ def _parser() -> argparse.ArgumentParser:
         "--part", type=_part, default=slice(None), metavar="K/N", help="only every Nth case"
     )
     timing = commands.add_parser(
-        "bench", parents=[running], help="time operators beside their peers and the copy limit"
+        "bench",
+        parents=[running],
+        help="time operators beside their peers and the hardware's limit",
     )
     timing.add_argument("--match", default="", metavar="TEXT", help="only cases named with this")
     timing.add_argument(
@@ -161,7 +163,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         ferrule.set_num_threads(options.threads)
     if options.target:
         ferrule.set_cpu_target(options.target)
-    specs = [SPECS[name] for name in options.operators or SPECS]
+    available = SPECS if options.device is None else DEVICE_SPECS
+    if missing := [name for name in options.operators if name not in available]:
+        parser.error(f"only the CPU has {', '.join(missing)}")
+    specs = [SPECS[name] for name in options.operators or available]
     if options.command == "check":
         return 0 if _check(specs, options) else 1
     if not _bench(specs, options):

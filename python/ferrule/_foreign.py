@@ -27,7 +27,8 @@ def is_read_only(array: Any) -> bool:
     return bool(getattr(array, "__cuda_array_interface__", {}).get("data", (0, False))[1])
 
 
-def allocate_on_gpu(model: Any, dtype: Any) -> Any:
+def allocate_on_gpu(model: Any, shape: tuple[int, ...], other_type: str) -> Any:
     """Return a row-major array from the model's library, or None if it cannot make one."""
-    empty = getattr(_library(model), "empty", None)
-    return empty and empty(model.shape, dtype=model.dtype if dtype is None else dtype)
+    library = _library(model)
+    dtype = getattr(library, other_type, other_type) if other_type else model.dtype
+    return library.empty(shape, dtype=dtype) if hasattr(library, "empty") else None

@@ -13,6 +13,11 @@ struct NormParams;
 struct NormBackwardParams;
 struct RotaryParams;
 struct CacheWriteParams;
+struct ActivationParams;
+struct LinearParams;
+struct RopeAndCacheParams;
+struct AttentionParams;
+struct SampleParams;
 
 [[noreturn]] void RefuseMissingKernel(const Context& context);
 
@@ -43,6 +48,12 @@ struct Backend {
   Kernel<NormBackwardParams> norm_backward;
   Kernel<RotaryParams> rotary_embedding;
   Kernel<CacheWriteParams> reshape_and_cache_flash;
+  Kernel<NormParams> fused_add_rms_norm;
+  Kernel<ActivationParams> activation;
+  Kernel<LinearParams> linear;
+  Kernel<RopeAndCacheParams> rope_and_cache;
+  Kernel<AttentionParams> paged_attention;
+  Kernel<SampleParams> sample;
 };
 
 }  // namespace ferrule

@@ -1,12 +1,21 @@
 // The outer axes of several same-shaped operands, folded into one numbered sequence of rows.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
+#include "core/dtype.h"
 #include "core/portable.h"
 #include "ferrule/ferrule.h"
 
 namespace ferrule {
+
+// A tensor as a kernel sees it, beside the Rows that say where each of its rows starts.
+struct Operand {
+  std::byte* data = nullptr;  // Null if absent.
+  DType dtype = FERRULE_F32;
+  int64_t stride = 0;  // Along a row.
+};
 
 template <int kOperands>
 struct Rows {

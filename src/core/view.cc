@@ -112,6 +112,11 @@ void RequireSameShape(const View& view, const View& model) {
   }
 }
 
+void RequireShape(const View& view, std::span<const int64_t> shape, const char* why) {
+  if (view.present && !std::ranges::equal(view.dims(), shape))
+    RefuseShape(view, Listed{shape}, why);
+}
+
 void RequireRank(const View& view, int rank, const char* axes) {
   if (view.present && view.rank != rank) RefuseShape(view, axes);
 }

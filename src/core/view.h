@@ -41,10 +41,17 @@ inline constexpr DTypes kIndexTypes = {FERRULE_I32, FERRULE_I64};
 void RequireType(const View& view, DTypes allowed, const char* why = "");
 void RequireSameType(const View& view, const View& model);
 void RequireSameShape(const View& view, const View& model);
+void RequireShape(const View& view, std::span<const int64_t> shape, const char* why = "");
 void RequireRank(const View& view, int rank, const char* axes);
 
 // The view with `model`'s shape, by NumPy's rules. No memory is expanded.
 View BroadcastTo(const View& view, const View& model);
+
+// For its shape alone.
+inline View WithLastAxis(View view, int64_t length) {
+  view.shape[view.rank - 1] = length;
+  return view;
+}
 
 const char* NameOf(DType dtype);
 

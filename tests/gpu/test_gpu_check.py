@@ -12,7 +12,7 @@ import torch
 import ferrule
 from ferrule._bench import load_peers, on_gpu
 from ferrule._check import check
-from ferrule._specs import SPECS
+from ferrule._specs import DEVICE_SPECS
 from ferrule._specs.accuracy import MismatchError
 from ferrule._specs.mirror import Mirror, as_array, executor_on
 from ferrule._specs.spec import Case
@@ -55,12 +55,16 @@ def test_a_failing_step_hides_no_later_one(gpu_check, tmp_path):
 
 
 def test_it_times_every_operator(gpu_check):
-    assert set(SPECS) <= {word for step in gpu_check.bench_steps("cuda") for word in step.command}
+    assert set(DEVICE_SPECS) <= {
+        word for step in gpu_check.bench_steps("cuda") for word in step.command
+    }
 
 
 def test_check_on_copied_tensors():
     assert check(
-        [(spec, list(spec.cases())[::97]) for spec in SPECS.values()], executor_on(CPU), "copies"
+        [(spec, list(spec.cases())[::97]) for spec in DEVICE_SPECS.values()],
+        executor_on(CPU),
+        "copies",
     )
 
 
@@ -75,7 +79,9 @@ def test_check_on_emulated_tensors(emulated, capsys):
         mirror.download()
         return None if result is None else as_array(result)
 
-    assert check([(spec, list(spec.cases())[:60]) for spec in SPECS.values()], execute, "a GPU")
+    assert check(
+        [(spec, list(spec.cases())[:60]) for spec in DEVICE_SPECS.values()], execute, "a GPU"
+    )
     assert "left out, as PyTorch has no negative strides" in capsys.readouterr().out
 
 
@@ -101,18 +107,18 @@ def shrunk(case):
 
 
 @pytest.mark.usefixtures("_host_timer")
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", DEVICE_SPECS)
 def test_each_benchmark_beside_pytorch(name, monkeypatch):
     monkeypatch.setattr(on_gpu, "_MOST_OVER_COPY", float("inf"))  # The host's times say nothing.
-    for case in SPECS[name].gpu_benchmarks():
-        result = on_gpu.measure(CPU, SPECS[name], shrunk(case), load_peers(["torch"]))
+    for case in DEVICE_SPECS[name].gpu_benchmarks():
+        result = on_gpu.measure(CPU, DEVICE_SPECS[name], shrunk(case), load_peers(["torch"]))
         assert set(result.peers) == (set() if name.endswith("norm_backward") else {"torch"})
         assert result.share_of_limit > 0
 
 
 @pytest.mark.usefixtures("_host_timer")
 def test_a_wrong_result_or_an_impossible_time_gives_no_figure(monkeypatch):
-    spec, peers = SPECS["causal_softmax"], load_peers(["torch"])
+    spec, peers = DEVICE_SPECS["causal_softmax"], load_peers(["torch"])
     case = shrunk(next(iter(spec.gpu_benchmarks())))
     with monkeypatch.context() as patch:
         patch.setattr(ferrule, spec.name, ferrule.softmax)

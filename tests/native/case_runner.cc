@@ -19,9 +19,10 @@ namespace {
 
 // A field of an argument struct, from the argument of its name.
 #define IN(name) .name = call[#name]
+#define TENSOR(name) .name##_tensor = call[#name]
 #define DROPOUT                                                                          \
   IN(dropout_prob), .is_inference = !int32_t{call["is_training"]}, IN(seed), IN(offset), \
-      .seed_tensor = call["seed"], .offset_tensor = call["offset"]
+      TENSOR(seed), TENSOR(offset)
 #define OPERATOR(name, ...)                                                        \
   {#name, [](const Call& call) {                                                   \
      const ferrule_##name##_args args = {.struct_size = sizeof args, __VA_ARGS__}; \
@@ -47,6 +48,21 @@ Operator FindOperator(const std::string& name) {
                IN(cos_sin_cache), IN(is_neox), IN(inverse), IN(rope_dim_offset)),
       OPERATOR(reshape_and_cache_flash, IN(key), IN(value), IN(key_cache), IN(value_cache),
                IN(slot_mapping), IN(kv_cache_dtype), IN(k_scale), IN(v_scale)),
+      OPERATOR(fused_add_rms_norm, IN(x), IN(residual), IN(weight), IN(eps)),
+      OPERATOR(silu_and_mul, IN(x), IN(out)),
+      OPERATOR(gelu_and_mul, IN(x), IN(out), IN(approximate)),
+      OPERATOR(gelu, IN(x), IN(out), IN(approximate)),
+      OPERATOR(linear, IN(x), IN(weight), IN(bias), IN(out)),
+      OPERATOR(rope_and_cache, IN(positions), IN(query), IN(key), IN(value), IN(cos_sin_cache),
+               IN(is_neox), IN(key_cache), IN(value_cache), IN(slot_mapping), IN(kv_cache_dtype),
+               IN(k_scale), IN(v_scale)),
+      OPERATOR(paged_attention, IN(query), IN(key_cache), IN(value_cache), IN(block_table),
+               IN(seq_lens), IN(cu_seqlens_q), IN(out), IN(lse), IN(scale), IN(scale_is_given),
+               IN(is_bidirectional), IN(window), IN(softcap), IN(alibi_slopes), IN(kv_cache_dtype),
+               IN(k_scale), IN(v_scale)),
+      OPERATOR(sample, IN(logits), IN(out), IN(temperature), IN(top_k), IN(top_p), IN(seed),
+               IN(offset), TENSOR(temperature), TENSOR(top_k), TENSOR(top_p), TENSOR(seed),
+               TENSOR(offset)),
   };
   return operators.at(name);
 }

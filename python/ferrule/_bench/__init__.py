@@ -1,4 +1,4 @@
-"""`ferrule bench`: each operator beside its installed peers and the copy limit."""
+"""`ferrule bench`: each operator beside its installed peers and the hardware's limit."""
 
 import importlib
 import json
@@ -14,7 +14,7 @@ from ferrule._specs.spec import Case, Spec
 
 # Each is a module here with a VERSION, and for each operator that the peer has, a function of the
 # operator's arguments that yields contenders. Importing it fails if the peer is not installed.
-CPU_PEERS = ("torch", "torch_compile", "onnxruntime", "onednn")
+CPU_PEERS = ("torch", "torch_compile", "onnxruntime", "onednn", "transformers")
 GPU_PEERS = ("torch", "torch_compile", "flashinfer", "liger")
 NPU_PEERS = ("torch", "torch_npu")
 

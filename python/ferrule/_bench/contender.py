@@ -17,6 +17,8 @@ class Contender:
     run: Callable[[], object]
     # Runs it once and returns the result, if that is not left in the arguments.
     result: Callable[[], Array | None] | None = None
+    # Stands in for comparing results, where those are random.
+    agrees: Callable[[], bool] | None = None
 
 
 def as_users_call(spec: Spec, arguments: Arguments) -> Callable[[], object]:
@@ -27,6 +29,11 @@ def as_users_call(spec: Spec, arguments: Arguments) -> Callable[[], object]:
 
 def check_peer(peer: Contender, spec: Spec, arguments: Arguments) -> None:
     """Raise MismatchError unless the peer does the same job. It need not be as accurate."""
+    if not (peer.agrees() if peer.agrees else _gives_the_formula(peer, spec, arguments)):
+        raise MismatchError(f"{peer.name} gives another result for {spec.name}")
+
+
+def _gives_the_formula(peer: Contender, spec: Spec, arguments: Arguments) -> bool:
     with np.errstate(all="ignore"):
         outputs = spec.formula(**arguments)
     result = (peer.result or peer.run)()
@@ -38,4 +45,5 @@ def check_peer(peer: Contender, spec: Spec, arguments: Arguments) -> None:
             compared &= (got != 0) & (wanted != 0)
         error, size = (np.linalg.norm(part[compared]) for part in (got - wanted, wanted))
         if not error < 0.05 * size:
-            raise MismatchError(f"{peer.name} gives another result for {spec.name}")
+            return False
+    return True

@@ -41,7 +41,7 @@ def measure(spec: Spec, case: Case, peers: dict[str, ModuleType]) -> report.Resu
         except Exception as error:  # One peer's failure should not cost the whole run.
             tqdm.write(f"Leaving out {name} for {spec.name} {case.name}: {error}", sys.stderr)
 
-    groups = [ours, theirs, list(_copies(spec, arguments))]
+    groups = [ours, theirs, list(_limits(spec, arguments))]
     seconds = iter(
         race([c.run for group in groups for c in group], reset if spec.in_place else None)
     )
@@ -49,11 +49,25 @@ def measure(spec: Spec, case: Case, peers: dict[str, ModuleType]) -> report.Resu
     for group, best in zip(groups, times, strict=True):
         for contender in group:
             best[contender.name] = min(next(seconds), best.get(contender.name, np.inf))
-    return report.Result(spec.name, case.name, times[0], times[1], times[2].get("copy"))
+    return report.Result(
+        spec.name, case.name, times[0], times[1], max(times[2].values(), default=None)
+    )
+
+
+def _limits(spec: Spec, arguments: Arguments) -> Iterator[Contender]:
+    """Yield each way to do one part of the work and nothing else. The slowest part is the limit."""
+    if spec.multiply_adds is None:
+        yield from _copies(spec, arguments)
+    elif (size := spec.bytes_moved(**arguments)) >= _SMALLEST_COPY:
+        source = Arena().blank((size,), "u8")
+        for prefetching in (False, True):
+            yield Contender("read", partial(_native.benchmark_read, source, prefetching))
+        dtype = next(iter(arguments.values())).dtype
+        count = spec.multiply_adds(**arguments)
+        yield Contender("arithmetic", partial(_native.benchmark_arithmetic, dtype, count))
 
 
 def _copies(spec: Spec, arguments: Arguments) -> Iterator[Contender]:
-    """Yield each way to move the operator's bytes and do nothing else. The fastest is the limit."""
     size = spec.bytes_moved(**arguments) // 2
     if size < _SMALLEST_COPY:
         return

@@ -163,6 +163,82 @@ def rms_norm_backward(
 layer_norm_backward = rms_norm_backward
 
 
+def plain_add_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> None:
+    x.copy_(plain_norm(residual.add_(x), weight, eps=eps))
+
+
+def fused_add_rms_norm(**arguments: Any) -> Iterator[Contender]:
+    yield Contender("torch", partial(plain_add_norm, **as_tensors(arguments)))
+
+
+def silu_and_mul(x: Array, out: Array) -> Iterator[Contender]:
+    (gate, up), result = as_tensor(x).chunk(2, -1), as_tensor(out)
+    yield Contender("torch", lambda: torch.ops.aten.silu.out(gate, out=result).mul_(up))
+
+
+def gelu_and_mul(x: Array, out: Array, **options: str) -> Iterator[Contender]:
+    (gate, up), result = as_tensor(x).chunk(2, -1), as_tensor(out)
+    yield Contender("torch", lambda: torch.ops.aten.gelu.out(gate, out=result, **options).mul_(up))
+
+
+def gelu(x: Array, out: Array, **options: str) -> Iterator[Contender]:
+    yield Contender(
+        "torch", partial(torch._C._nn.gelu, as_tensor(x), out=as_tensor(out), **options)
+    )
+
+
+def linear(x: Array, weight: Array, bias: None, out: Array) -> Iterator[Contender]:
+    rows, weights, result = map(as_tensor, (x, weight, out))
+    yield Contender("torch", partial(torch.mm, rows, weights.T, out=result))
+    if len(rows) == 1:
+        yield Contender("torch", partial(torch.mv, weights, rows[0], out=result[0]))
+
+
+def paged_attention(
+    query: Array, block_table: Array, seq_lens: Array, **rest: Any
+) -> Iterator[Contender]:
+    """SDPA on sequences of one length, which are gathered from their pages beforehand."""
+    batch, length = len(seq_lens), int(seq_lens[0])
+    q = as_tensor(query).unflatten(0, (batch, -1)).transpose(1, 2)
+    pages = as_tensor(block_table)[:, :-1].long()
+    k, v = (
+        as_tensor(rest[name])
+        .to(q.dtype)[pages]
+        .flatten(1, 2)[:, :length]
+        .transpose(1, 2)
+        .contiguous()
+        for name in ("key_cache", "value_cache")
+    )
+    attend = torch.nn.functional.scaled_dot_product_attention
+    tokens = q.shape[2]
+    mask = ~hidden_keys(q.new_empty(tokens, length)) if 1 < tokens < length else None
+    runs = [partial(attend, q, k, v, mask, is_causal=tokens == length, enable_gqa=True)]
+    if tokens == 1:  # A group of heads can pass for as many queries.
+        runs.append(partial(attend, q.reshape(batch, k.shape[1], -1, q.shape[3]), k, v))
+
+    def result(run: Callable[[], torch.Tensor]) -> Array:
+        return run().reshape(q.shape).transpose(1, 2).flatten(0, 1).double().numpy()
+
+    for run in runs:
+        yield Contender("torch", run, partial(result, run))
+
+
+def rope_and_cache(
+    positions: Array, query: Array, cos_sin_cache: Array, is_neox: bool, **write: Any
+) -> Iterator[Contender]:
+    rotary = {
+        "positions": positions,
+        "query": query,
+        "key": write["key"],
+        "cos_sin_cache": cos_sin_cache,
+    }
+    (rotate,) = rotary_embedding(**rotary, head_size=query.shape[-1], is_neox=is_neox)
+    *_, store = reshape_and_cache_flash(**write)
+    yield Contender("torch", lambda: (rotate.run(), store.run()))
+
+
 def rotary_embedding(**arguments: Any) -> Iterator[Contender]:
     yield Contender("torch", partial(plain_rotary_embedding, **as_tensors(arguments)))
 

@@ -79,5 +79,35 @@ def rms_norm(**arguments: Any) -> Iterator[Contender]:
 layer_norm = rms_norm
 
 
+def fused_add_rms_norm(**arguments: Any) -> Iterator[Contender]:
+    yield Contender(_NAME, _compiled(peer_torch.plain_add_norm, **arguments))
+
+
+def _gelu(x: torch.Tensor, out: torch.Tensor, approximate: str = "none") -> None:
+    out.copy_(torch.nn.functional.gelu(x, approximate=approximate))
+
+
+def _gelu_and_mul(x: torch.Tensor, out: torch.Tensor, approximate: str = "none") -> None:
+    gate, up = x.chunk(2, -1)
+    out.copy_(torch.nn.functional.gelu(gate, approximate=approximate) * up)
+
+
+def _silu_and_mul(x: torch.Tensor, out: torch.Tensor) -> None:
+    gate, up = x.chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def gelu(**arguments: Any) -> Iterator[Contender]:
+    yield Contender(_NAME, _compiled(_gelu, **arguments))
+
+
+def gelu_and_mul(**arguments: Any) -> Iterator[Contender]:
+    yield Contender(_NAME, _compiled(_gelu_and_mul, **arguments))
+
+
+def silu_and_mul(**arguments: Any) -> Iterator[Contender]:
+    yield Contender(_NAME, _compiled(_silu_and_mul, **arguments))
+
+
 def rotary_embedding(**arguments: Any) -> Iterator[Contender]:
     yield Contender(_NAME, _compiled(_rotary_embedding, **arguments))

@@ -1,4 +1,4 @@
-"""Benchmark results as a chart: a bar for each case, and a mark at its copy limit."""
+"""Benchmark results as a chart: a bar for each case, and a mark at its limit."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ def draw(setting: dict[str, str], results: Sequence[Result], path: Path) -> None
     )
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     for panel, (operator, group) in zip(panels, groups, strict=True):
-        # With no peer to compare with, the copy is the baseline.
+        # With no peer to compare with, the limit is the baseline.
         has_peers = all(result.peers for result in group)
         ratios = [(r.speedup if has_peers else r.share_of_limit) or 0 for r in group]
         colours = ["#c0504d" if has_peers and ratio < 1 else "#2a6f97" for ratio in ratios]
@@ -34,14 +34,12 @@ def draw(setting: dict[str, str], results: Sequence[Result], path: Path) -> None
             if r.share_of_limit
         ]
         if has_peers and limits:
-            panel.scatter(
-                *zip(*limits, strict=True), marker="|", color="#e09f3e", label="copy limit"
-            )
+            panel.scatter(*zip(*limits, strict=True), marker="|", color="#e09f3e", label="limit")
             panel.legend(loc="lower right", fontsize=7)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set_xlim(0, 1.25 * max(1, *ratios))
         panel.set_ylim(len(group) - 0.4, -0.6)
         panel.tick_params(labelsize=7)
-        baseline = "the fastest peer" if has_peers else "a copy"
+        baseline = "the fastest peer" if has_peers else "the limit"
         panel.set_title(f"{operator}: speed relative to {baseline}", loc="left", fontsize=10)
     figure.savefig(path, dpi=110)

@@ -15,7 +15,7 @@ class Result:
     case: str
     ferrule: dict[str, float]  # By the kind of array passed.
     peers: dict[str, float]
-    copy: float | None
+    limit: float | None  # Of moving the same bytes, or of the same arithmetic.
 
     @property
     def seconds(self) -> float:
@@ -28,7 +28,7 @@ class Result:
 
     @property
     def share_of_limit(self) -> float | None:
-        return None if self.copy is None else self.copy / self.seconds
+        return None if self.limit is None else self.limit / self.seconds
 
 
 def by_operator(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
@@ -75,10 +75,10 @@ def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
         ours = list(group[0].ferrule)
         peers = list(dict.fromkeys(peer for result in group for peer in result.peers))
         rows = [
-            ["µs a call", *(f"Ferrule, {k}" for k in ours), *peers, "copy", "speed-up", "of limit"]
+            ["µs a call", *(f"Ferrule, {k}" for k in ours), *peers, "limit", "speed-up", "of limit"]
         ]
         for result in group:
-            times = [*result.ferrule.values(), *map(result.peers.get, peers), result.copy]
+            times = [*result.ferrule.values(), *map(result.peers.get, peers), result.limit]
             rows.append(
                 [
                     result.case,

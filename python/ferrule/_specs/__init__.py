@@ -4,9 +4,14 @@ The tests, `ferrule check` and `ferrule bench` all run from these.
 """
 
 from ferrule._specs import (
+    activation,
+    fused,
+    linear,
     norm,
+    paged_attention,
     reshape_and_cache_flash,
     rotary_embedding,
+    sample,
     softmax,
     softmax_backward,
     softmax_dropout,
@@ -24,5 +29,11 @@ SPECS = {
         softmax_backward.CAUSAL_SOFTMAX,
         softmax_backward.SOFTMAX_DROPOUT,
         *norm.SPECS,
+        *fused.SPECS,
+        *activation.SPECS,
+        linear.SPEC,
+        paged_attention.SPEC,
+        sample.SPEC,
     )
 }
+DEVICE_SPECS = {name: spec for name, spec in SPECS.items() if any(spec.gpu_benchmarks())}

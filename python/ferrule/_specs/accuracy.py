@@ -25,6 +25,7 @@ class Expected:
     row_axis: int | None = None  # None measures the norm of the whole.
     in_f32: bool = False  # Whether the arithmetic is f32 even for an f64 output.
     gain: float = 1  # What multiplies a value after it may have been flushed to zero.
+    up_to: Array | None = None  # For integers that may be anything from `values` to these.
 
 
 def compare(actual: Array, expected: Expected) -> None:
@@ -32,7 +33,9 @@ def compare(actual: Array, expected: Expected) -> None:
     if actual.shape != expected.values.shape:
         raise MismatchError(f"shape is {actual.shape}, expected {expected.values.shape}")
     with np.errstate(all="ignore"):
-        if expected.values.dtype == np.float64:
+        if expected.up_to is not None:
+            _report((actual < expected.values) | (actual > expected.up_to), actual, expected.values)
+        elif expected.values.dtype == np.float64:
             narrowed = expected.in_f32 and actual.itemsize == 8
             _compare_rounded(actual.astype(np.float32) if narrowed else actual, expected)
         else:
@@ -73,7 +76,7 @@ def _compare_rounded(actual: Array, expected: Expected) -> None:
 
 
 def _report(wrong: Array, actual: Array, wanted: Array) -> None:
-    if wrong.any():
+    if np.any(wrong):
         index = tuple(int(i) for i in np.argwhere(wrong)[0])
         raise MismatchError(
             f"{wrong.sum()} of {wrong.size} elements are wrong; the first, at {index}, "

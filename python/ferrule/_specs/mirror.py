@@ -8,7 +8,7 @@ import torch
 import ferrule
 from ferrule._specs import ascend
 from ferrule._specs.arena import Array
-from ferrule._specs.spec import Arguments, Executor, LayoutError, Spec
+from ferrule._specs.spec import Arguments, Executor, LayoutError, Results, Spec
 
 _ALIGNMENT = 64
 
@@ -62,12 +62,18 @@ def as_array(tensor: torch.Tensor) -> Array:
     return same_size.cpu().numpy().view(str(tensor.dtype).removeprefix("torch."))
 
 
-def _call(device: torch.device, spec: Spec, arguments: Arguments) -> Array | None:
+def as_arrays(result: torch.Tensor | tuple[torch.Tensor, ...] | None) -> Results:
+    if isinstance(result, tuple):
+        return tuple(map(as_array, result))
+    return None if result is None else as_array(result)
+
+
+def _call(device: torch.device, spec: Spec, arguments: Arguments) -> Results:
     mirror = Mirror(arguments, device)
     result = spec.function(**mirror.arguments)
     ferrule.synchronize()
     mirror.download()
-    return None if result is None else as_array(result)
+    return as_arrays(result)
 
 
 def executor_on(device: torch.device) -> Executor:

@@ -30,7 +30,7 @@ def _wide(values: Array | None, if_absent: float) -> Array:
     return np.asarray(if_absent if values is None else values).astype(np.float64)
 
 
-def _formula(
+def formula(
     centres: bool,
     x: Array,
     eps: float,
@@ -144,7 +144,7 @@ def _bytes_moved(x: Array, **rest: Any) -> int:
 
 def _formula_of(name: str) -> Callable[..., list[Expected]]:
     centres = name.startswith("layer")
-    return partial(_backward_formula, centres) if "backward" in name else partial(_formula, centres)
+    return partial(_backward_formula, centres) if "backward" in name else partial(formula, centres)
 
 
 SPECS = [

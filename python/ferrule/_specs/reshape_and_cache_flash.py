@@ -10,6 +10,7 @@ from ferrule._specs.arena import DATA_TYPES, DTYPES, LAYOUTS, Arena, Array, Shap
 from ferrule._specs.spec import Arguments, Case, Spec
 
 FP8_TYPES = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2"}
+CACHE_LAYOUTS = (*LAYOUTS, "HND", "packed_blocks", "packed_heads")
 
 
 def _formula(
@@ -38,7 +39,9 @@ def _formula(
     return outputs
 
 
-def _caches(arena: Arena, shape: Shape, value_dim: int, dtype: str, layout: Any) -> list[Array]:
+def blank_caches(
+    arena: Arena, shape: Shape, value_dim: int, dtype: str, layout: Any
+) -> list[Array]:
     """Beside the usual layouts there are "HND", and two ways to pack keys and values together."""
     blocks, block_size, heads, key_dim = shape
     match layout:
@@ -83,7 +86,7 @@ def _arguments(
         )
     blocks = 2 * tokens // block_size + 1
     cache_type = dtype if fp8 is None else FP8_TYPES[fp8] if typed else "u8"
-    key_cache, value_cache = _caches(
+    key_cache, value_cache = blank_caches(
         arena, (blocks, block_size, heads, key_dim), value_dim, cache_type, cache
     )
     mapping = arena.rng.permutation(blocks * block_size)[:tokens]
@@ -129,9 +132,8 @@ def _odd_scales(arena: Arena, fp8: str) -> Arguments:
 
 
 def _cases() -> Iterator[Case]:
-    cache_layouts = (*LAYOUTS, "HND", "packed_blocks", "packed_heads")
     for dtype, fp8 in product(DATA_TYPES, (None, "fp8", "fp8_e5m2")):
-        for cache, source in product(cache_layouts, (*LAYOUTS, "fused")):
+        for cache, source in product(CACHE_LAYOUTS, (*LAYOUTS, "fused")):
             yield Case(_arguments, (11, 9, 46), dtype, cache, source, fp8, padded=True)
         for scales, cache in product([(), (1,), (1, 1), (3,)], ("dense", "packed_heads")):
             yield Case(

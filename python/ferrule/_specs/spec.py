@@ -41,9 +41,11 @@ class Spec:
     formula: Callable[..., list[Expected]]  # Takes the operator's own arguments.
     cases: Callable[[], Iterable[Case]]
     benchmarks: Callable[[], Iterable[Case]]
-    gpu_benchmarks: Callable[[], Iterable[Case]]
+    gpu_benchmarks: Callable[[], Iterable[Case]]  # Empty if only the CPU has the operator.
     bytes_moved: Callable[..., int]  # Read plus written.
     in_place: bool = False
+    # Given where the limit is reading those bytes, or this arithmetic, and not a copy.
+    multiply_adds: Callable[..., int] | None = None
     large_cases: Callable[[], Iterable[Case]] = tuple  # Each takes gigabytes to check.
 
     @property
@@ -56,12 +58,13 @@ class LayoutError(Exception):
     """An executor's kind of array cannot have a case's layout or type."""
 
 
+Results = Array | tuple[Array, ...] | None
 # Runs an operator on NumPy arguments by some route, leaving its writes in them.
-Executor = Callable[[Spec, Arguments], Array | None]
+Executor = Callable[[Spec, Arguments], Results]
 
 
-def call_directly(spec: Spec, arguments: Arguments) -> Array | None:
-    result: Array | None = spec.function(**arguments)
+def call_directly(spec: Spec, arguments: Arguments) -> Results:
+    result: Results = spec.function(**arguments)
     return result
 
 
@@ -75,8 +78,9 @@ def verify(spec: Spec, case: Case, executors: Iterable[Executor] = (call_directl
     for execute in executors:
         result = execute(spec, arguments)
         try:
-            for output in outputs:
-                compare(np.asarray(result) if output.target is None else output.target, output)
+            for index, output in enumerate(outputs):
+                new = result[index] if isinstance(result, tuple) else result
+                compare(np.asarray(new) if output.target is None else output.target, output)
             for target, before in targets:
                 target[...] = before
             if not all(map(np.array_equal, arena.buffers, buffers_before)):

@@ -3,30 +3,22 @@
 It is imported by the first such call. Other calls go straight to the kernels.
 """
 
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from ferrule._errors import UnsupportedError
 from ferrule._torch import derivatives, in_place, ops
-
-
-def _refuse_gradient(name: str, why: str, **tensors: Any) -> None:
-    for argument, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(f"{name}: {argument} requires a gradient, but {why}")
-
+from ferrule._torch.arguments import own_bits, refuse_gradient
+from ferrule._torch.inference import *  # noqa: F403
 
 _NO_OUT = "out= cannot be differentiated"
-_NO_DERIVATIVE = "this operator has no derivative"
 
 
 def softmax(x: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None) -> Any:
     if out is not None:
-        _refuse_gradient("softmax", _NO_OUT, x=x, out=out)
+        refuse_gradient("softmax", _NO_OUT, x=x, out=out)
         torch.ops.ferrule.softmax_out(x, dim, dtype, out)
         return out
     compiling = torch.compiler.is_compiling()
@@ -35,7 +27,7 @@ def softmax(x: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None) 
 
 def causal_softmax(x: Tensor, out: Tensor | None) -> Any:
     if out is not None:
-        _refuse_gradient("causal_softmax", _NO_OUT, x=x, out=out)
+        refuse_gradient("causal_softmax", _NO_OUT, x=x, out=out)
         torch.ops.ferrule.causal_softmax_out(x, out)
         return out
     compiling = torch.compiler.is_compiling()
@@ -45,7 +37,7 @@ def causal_softmax(x: Tensor, out: Tensor | None) -> Any:
 def _norm(name: str, x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor | None) -> Any:
     arguments = (x, weight, bias, eps, name == "layer_norm")
     if out is not None:
-        _refuse_gradient(name, _NO_OUT, x=x, weight=weight, bias=bias, out=out)
+        refuse_gradient(name, _NO_OUT, x=x, weight=weight, bias=bias, out=out)
         torch.ops.ferrule.norm_out(*arguments, out)
         return out
     if torch.compiler.is_compiling():
@@ -61,15 +53,6 @@ def rms_norm(x: Tensor, weight: Any, eps: float, out: Tensor | None) -> Any:
 
 def layer_norm(x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor | None) -> Any:
     return _norm("layer_norm", x, weight, bias, eps, out)
-
-
-def _own_bits(model: Tensor, value: Any) -> Tensor:
-    """Return a seed or offset that its owner cannot change before the backward pass reads it."""
-    if isinstance(value, Tensor):
-        return value.clone()
-    if not isinstance(value, int):
-        value = operator.index(value.item() if getattr(value, "size", 0) == 1 else value)
-    return model.new_full((), value - 2**64 if value >= 2**63 else value, dtype=torch.int64)
 
 
 def can_overwrite(input: Tensor) -> bool:
@@ -98,9 +81,9 @@ def softmax_dropout(
     if not drops or dropout_prob == 1:
         seed = offset = None
     else:
-        offset = None if isinstance(offset, int) and offset == 0 else _own_bits(input, offset)
+        offset = None if isinstance(offset, int) and offset == 0 else own_bits(input, offset)
         if seed is not None:
-            seed = _own_bits(input, seed)
+            seed = own_bits(input, seed)
         elif compiling:
             seed = torch.randint(2**63 - 1, (), device=input.device)
         elif input.numel() > 0:  # The same draw as a call that is not recorded makes.
@@ -118,37 +101,3 @@ def softmax_dropout(
         input.copy_(probabilities if drops else result)
         return result if drops else input
     return result
-
-
-def rotary_embedding(
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    head_size: int,
-    cos_sin_cache: Tensor,
-    *style: Any,
-) -> None:
-    _refuse_gradient(
-        "rotary_embedding", _NO_DERIVATIVE, query=query, key=key, cos_sin_cache=cos_sin_cache
-    )
-    torch.ops.ferrule.rotary_embedding(positions, query, key, head_size, cos_sin_cache, *style)
-
-
-def reshape_and_cache_flash(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slot_mapping: Tensor,
-    kv_cache_dtype: str,
-    *scales: Any,
-) -> None:
-    tensors = {"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache}
-    _refuse_gradient("reshape_and_cache_flash", _NO_DERIVATIVE, **tensors)
-    held = [
-        key.new_full((), s, dtype=torch.float32) if isinstance(s, int | float) else s
-        for s in scales
-    ]
-    torch.ops.ferrule.reshape_and_cache_flash(
-        *tensors.values(), slot_mapping, kv_cache_dtype, *held
-    )

@@ -187,38 +187,6 @@ def causal_softmax_out(x: Tensor, out: Tensor) -> None:
     _native.causal_softmax(x, out)
 
 
-@_mutating("query", "key")
-def rotary_embedding(
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    head_size: int,
-    cos_sin_cache: Tensor,
-    is_neox: bool,
-    rope_dim_offset: int,
-    inverse: bool,
-) -> None:
-    _native.rotary_embedding(
-        positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse
-    )
-
-
-@_mutating("key_cache", "value_cache")
-def reshape_and_cache_flash(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slot_mapping: Tensor,
-    kv_cache_dtype: str,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-) -> None:
-    _native.reshape_and_cache_flash(
-        key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale
-    )
-
-
 def _like(model: Tensor, *_: Any) -> Tensor:
     return model.new_empty(model.shape)
 

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "core/dtype.h"
+#include "core/rows.h"
 
 namespace ferrule::cpu {
 
@@ -34,6 +35,11 @@ struct Matrix {
     return reinterpret_cast<uintptr_t>(data) + row * row_stride * sizeof(T);
   }
 };
+
+// An operand's rows from `offset` on.
+inline Matrix RowOf(const Operand& operand, int64_t offset, int64_t row_stride = 0) {
+  return {operand.data + offset * SizeOf(operand.dtype), operand.dtype, row_stride, operand.stride};
+}
 
 // The two have one element size and do not overlap.
 void CopyMatrix(const Matrix& from, const Matrix& to, int64_t rows, int64_t columns);

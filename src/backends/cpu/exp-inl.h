@@ -27,6 +27,9 @@ struct ExpForF32 {  // 1.1e-7
                                                          0.00967151299F, 0.00132647273F};
 };
 
+template <class T>
+using ExpFor = std::conditional_t<sizeof(T) == 2, ExpFor16Bits, ExpForF32>;
+
 struct ExpForF64 {  // 2.0e-17
   using Lane = double;
   static constexpr std::array<double, 11> kCoefficients = {

@@ -11,6 +11,11 @@ void Norm(const Context& context, const NormParams& params);
 void NormBackward(const Context& context, const NormBackwardParams& params);
 void RotaryEmbedding(const Context& context, const RotaryParams& params);
 void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params);
+void Activation(const Context& context, const ActivationParams& params);
+void Linear(const Context& context, const LinearParams& params);
+void RopeAndCache(const Context& context, const RopeAndCacheParams& params);
+void PagedAttention(const Context& context, const AttentionParams& params);
+void Sample(const Context& context, const SampleParams& params);
 
 inline constexpr Backend kBackend = {.count_devices = [] { return 1; },
                                      .synchronize = [](const Context&) {},
@@ -19,6 +24,12 @@ inline constexpr Backend kBackend = {.count_devices = [] { return 1; },
                                      .norm = Norm,
                                      .norm_backward = NormBackward,
                                      .rotary_embedding = RotaryEmbedding,
-                                     .reshape_and_cache_flash = ReshapeAndCacheFlash};
+                                     .reshape_and_cache_flash = ReshapeAndCacheFlash,
+                                     .fused_add_rms_norm = Norm,
+                                     .activation = Activation,
+                                     .linear = Linear,
+                                     .rope_and_cache = RopeAndCache,
+                                     .paged_attention = PagedAttention,
+                                     .sample = Sample};
 
 }  // namespace ferrule::cpu

@@ -44,6 +44,7 @@ int32_t Team::SizeFor(const Context& context, const Job& job) {
 Team::Team(const Context& context, const Job& job)
     : context_(context),
       items_(job.items),
+      uneven_(job.uneven),
       size_(SizeFor(context, job)),
       worker_stride_(
           RoundUp<int64_t>(sizeof(Share) + job.worker_bytes + kGapBetweenWorkers, alignof(Share))),
@@ -56,9 +57,10 @@ void Team::Launch(ferrule_task task, void* task_data) {
   }
   const int64_t each = items_ / size_;
   const int64_t extra = items_ % size_;
+  const int64_t run = uneven_ ? 1 : CeilDiv(each, kRunsPerShare);
   const auto start = [&](int64_t index) { return index * each + std::min(index, extra); };
   for (int32_t index = 0; index < size_; ++index) {
-    new (ShareOf(index)) Share{start(index), start(index + 1), CeilDiv(each, kRunsPerShare)};
+    new (ShareOf(index)) Share{start(index), start(index + 1), run};
   }
   TaskInCallersMode wrapped = {task, task_data};
   fegetmode(&wrapped.mode);

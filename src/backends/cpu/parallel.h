@@ -16,6 +16,7 @@ struct Job {
   int64_t item_cost;         // Roughly, in the time that softmax takes for one element.
   int64_t worker_bytes = 0;  // Scratch for each worker.
   int64_t shared_bytes = 0;  // Scratch for all of them.
+  bool uneven = false;       // Items differ widely in cost, and are claimed one at a time.
 };
 
 class Team;
@@ -88,6 +89,7 @@ class Team {
 
   const Context& context_;
   int64_t items_;
+  bool uneven_;
   int32_t size_;
   int64_t worker_stride_;
   Scratch scratch_;

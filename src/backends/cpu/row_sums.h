@@ -30,11 +30,8 @@ void StoreRounded(const double* values, int64_t count, const Matrix& row);
 
 // Evenly spaced rows. The arrays have an entry for each operand.
 struct RowTile {
-  template <class Operand>
   Matrix Of(const Operand* operands, int role) const {
-    const Operand& operand = operands[role];
-    return {operand.data + offsets[role] * SizeOf(operand.dtype), operand.dtype, row_strides[role],
-            operand.stride};
+    return RowOf(operands[role], offsets[role], row_strides[role]);
   }
 
   int64_t rows;

@@ -32,6 +32,10 @@ using BF16 = hwy::bfloat16_t;
 template <class D>
 inline constexpr int64_t kLanes = hn::MaxLanes(D());
 
+using Floats = hn::ScalableTag<float>;
+using FloatVector = hn::Vec<Floats>;
+inline constexpr int64_t kFloats = kLanes<Floats>;
+
 // Calls visit(T()) with the C++ type of a floating dtype.
 template <class Visit>
 HWY_INLINE void WithDataType(DType dtype, const Visit& visit) {

@@ -19,13 +19,12 @@ using enum NormParams::Role;
 using OptionalTensor = std::optional<Tensor>;
 
 Tensor RowsOf(const NormParams& params, NormParams::Role role, const char* name) {
-  const NormParams::Operand& operand = params.operands[role];
+  const Operand& operand = params.operands[role];
   return Argument(name, operand.data, operand.dtype, params.rows, role, {params.length},
                   {operand.stride});
 }
 
-OptionalTensor Columns(const NormParams& params, const NormParams::Operand& operand,
-                       const char* name) {
+OptionalTensor Columns(const NormParams& params, const Operand& operand, const char* name) {
   if (operand.data == nullptr) return std::nullopt;
   return Argument(name, operand.data, operand.dtype, {params.length}, {operand.stride});
 }

@@ -10,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "ops/norm/cpu.cc"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/widen-inl.h"
 #include "ops/norm/cpu_statistics-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -39,6 +40,19 @@ class Lookahead {
  private:
   uintptr_t next_;
 };
+
+template <class T>
+HWY_NOINLINE void AddOutToX(const NormTile tile, const int64_t* ahead) {
+  Lookahead<T> next_out(tile.out, ahead[kOut]);
+  const auto add = [](auto a, auto b) FERRULE_INLINE { return hn::Add(a, b); };
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    T* x = tile.x.Row<T>(row);
+    ForEachSpan(Floats(), 0, tile.length, [&](auto span) FERRULE_INLINE {
+      next_out.Fetch(span);
+      span.Store(Both(add, span.Load(tile.out.Row<T>(row)), span.Load(x)), x);
+    });
+  }
+}
 
 // Calls visit(span, first, end) to cover a tile, a few rows at a time.
 template <class Visit>
@@ -112,8 +126,7 @@ class NormTiles {
         pitch_(RoundUp(params.length, kSumsMultiple)),
         most_rows_(std::min(std::clamp(kTileElements / pitch_, kFewestRows, kMostNormRows),
                             std::max<int64_t>(params.rows.count, 1))),
-        columns_(layout_.Add<float>(2 * pitch_)),
-        gathered_columns_(layout_.Add<std::byte>(pitch_ * sizeof(double))) {
+        columns_(layout_.Add<float>(2 * pitch_)) {
     for (int role = 0; role < kRoles; ++role) {
       const bool strided =
           params.operands[role].data != nullptr && params.operands[role].stride != 1;
@@ -126,8 +139,8 @@ class NormTiles {
 
   // Once for each worker.
   void HoldWeightAndBias(std::byte* scratch) const {
-    HoldColumns(params_.weight, 1, columns_.In(scratch), scratch);
-    if (params_.centres) HoldColumns(params_.bias, 0, columns_.In(scratch) + pitch_, scratch);
+    HoldColumns(params_.weight, 1, columns_.In(scratch));
+    if (params_.centres) HoldColumns(params_.bias, 0, columns_.In(scratch) + pitch_);
   }
 
   // For the gradient, `sums` has the weight's and then the bias's.
@@ -144,6 +157,11 @@ class NormTiles {
                            .weight = columns_.In(scratch),
                            .rows = place.rows,
                            .length = length};
+    if (!kCentres && !kBackward && params_.adds) {
+      gather(kOut);
+      AddOutToX<T>(tile, place.ahead);
+      Scatter(tile.x, rows_of(kX), place.rows, length);
+    }
     const NormStatistics<T, kCentres, kBackward> rows(params_, tile);
     if constexpr (kBackward) {
       const auto write =
@@ -171,16 +189,9 @@ class NormTiles {
   static constexpr int64_t kTileElements = 4096;
   static constexpr int64_t kFewestRows = 4;
 
-  void HoldColumns(const NormParams::Operand& operand, float if_absent, float* to,
-                   std::byte* scratch) const {
+  void HoldColumns(const Operand& operand, float if_absent, float* to) const {
     if (operand.data == nullptr) return void(std::fill_n(to, pitch_, if_absent));
-    const Matrix dense = Gather({operand.data, operand.dtype, 0, operand.stride}, 1, params_.length,
-                                gathered_columns_.In(scratch));
-    WithFloatingType(operand.dtype, [&]<class T>(T) FERRULE_INLINE {
-      ForEachSpan(Floats(), 0, params_.length, [&](auto span) FERRULE_INLINE {
-        StorePair(Floats(), span.Load(dense.Row<const T>(0)), to + span.begin);
-      });
-    });
+    WidenRow(RowOf(operand, 0), params_.length, to);
   }
 
   const NormParams& params_;
@@ -188,7 +199,6 @@ class NormTiles {
   int64_t most_rows_;
   ScratchLayout layout_;
   ScratchLayout::Array<float> columns_;  // The weight, and then the bias.
-  ScratchLayout::Array<std::byte> gathered_columns_;
   ScratchLayout::Array<std::byte> staging_[kRoles];
 };
 
@@ -204,7 +214,7 @@ void Norm(const Context& context, const NormParams& params) {
     tiles.HoldWeightAndBias(worker.scratch());
     worker.ForEachItem([&](int64_t index) HWY_ATTR {
       const auto block = blocks[index];
-      const int64_t ahead[kRoles] = {block.rows * row_strides[kX]};
+      const int64_t ahead[kRoles] = {block.rows * row_strides[kX], block.rows * row_strides[kOut]};
       (tiles.*kernel)({block.rows, block.offsets, row_strides, ahead}, nullptr, worker.scratch());
     });
   });

@@ -18,9 +18,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
-using Floats = hn::ScalableTag<float>;
-using FloatVector = hn::Vec<Floats>;
-inline constexpr int64_t kFloats = kLanes<Floats>;
 inline constexpr int64_t kMostNormRows = 32;
 
 // Dense rows of x and, for the gradient, of g.

@@ -105,7 +105,7 @@ class NormKernel {
 
     FERRULE_DEVICE int step() const { return kernel.teams_.along() * kWidth; }
 
-    FERRULE_DEVICE Placement Place(const NormParams::Operand& operand, int64_t start) const {
+    FERRULE_DEVICE Placement Place(const Operand& operand, int64_t start) const {
       return {operand.data, start + first * operand.stride, step() * operand.stride,
               operand.stride};
     }
@@ -115,7 +115,7 @@ class NormKernel {
 
     // Calls use(i, value) for the weight's or bias's elements, if there is one.
     template <class Use>
-    FERRULE_DEVICE void ForColumns(const NormParams::Operand& operand, const Use& use) const {
+    FERRULE_DEVICE void ForColumns(const Operand& operand, const Use& use) const {
       if (operand.data != nullptr)
         ForEachOfAnyType<T, kPacks>(operand.dtype, Place(operand, 0), exists, use);
     }
@@ -228,7 +228,7 @@ struct ColumnTerms {
 
   FERRULE_DEVICE Array<float, kWidth> operator()(const int64_t (&offsets)[Sums::kOffsets],
                                                  int64_t first, Mask exists) const {
-    const auto load = [&](const NormParams::Operand& operand, int64_t offset, Mask wanted) {
+    const auto load = [&](const Operand& operand, int64_t offset, Mask wanted) {
       return Fragment<T, 1>::Load(
           {operand.data, offset + first * operand.stride, 0, operand.stride}, wanted);
     };
@@ -243,8 +243,8 @@ struct ColumnTerms {
     return values;
   }
 
-  NormParams::Operand x;
-  NormParams::Operand grad_out;
+  Operand x;
+  Operand grad_out;
   const Normaliser* normalisers;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/operands.h"
 #include "core/overlap.h"
 #include "core/view.h"
 #include "ops/dispatch.h"
@@ -12,12 +13,6 @@ namespace {
 
 using enum NormParams::Role;
 using Views = std::array<const View*, kRoles>;
-
-NormParams::Operand AlongRow(const View& view) {
-  if (!view.present) return {};
-  const int last = view.rank - 1;
-  return {view.data, view.dtype, view.shape[last] == 1 ? 1 : view.strides[last]};
-}
 
 View ReadX(const ferrule_tensor* tensor) {
   const View x = RequiredView("x", tensor);
@@ -57,13 +52,7 @@ NormParams Describe(const Views& views, const View& weight, double eps, bool cen
   for (int role = 0; role < kRoles; ++role) {
     if (views[role] != nullptr) params.operands[role] = AlongRow(*views[role]);
   }
-  for (int axis = x.rank - 2; axis >= 0 && x.elements > 0; --axis) {
-    Rows<kRoles>::Axis own = {x.shape[axis], {}};
-    for (int role = 0; role < kRoles; ++role) {
-      if (views[role] != nullptr) own.strides[role] = views[role]->strides[axis];
-    }
-    params.rows.AddOuter(own);
-  }
+  params.rows = OuterAxes(views, x.rank - 1);
   if (x.elements == 0) params.rows.count = 0;
   return params;
 }
@@ -82,7 +71,7 @@ void Forward(const Backend& backend, const Context& context, const Args& args,
 }
 
 NormBackwardParams::Sums SumOfEveryRow(const NormParams& params, const View& target) {
-  const NormParams::Operand operand = AlongRow(target);
+  const Operand operand = AlongRow(target);
   NormBackwardParams::Sums sums = {.length = params.length,
                                    .data = operand.data,
                                    .dtype = operand.dtype,
@@ -113,6 +102,18 @@ void RmsNorm(const Backend& backend, const Context& context, const ferrule_rms_n
   Forward(backend, context, args, nullptr, /*centres=*/false);
 }
 
+void FusedAddRmsNorm(const Backend& backend, const Context& context,
+                     const ferrule_fused_add_rms_norm_args& args) {
+  const View x = ReadX(args.x);
+  const View residual = ReadLikeX("residual", args.residual, x);
+  const View weight = ReadPerColumn("weight", args.weight, x);
+  RequireOwnMemory(x, {&residual, &weight});
+  RequireOwnMemory(residual, {&weight});
+  NormParams params = Describe({&residual, &x}, weight, args.eps, /*centres=*/false);
+  params.adds = true;
+  if (x.elements > 0) backend.fused_add_rms_norm(context, params);
+}
+
 void LayerNorm(const Backend& backend, const Context& context,
                const ferrule_layer_norm_args& args) {
   Forward(backend, context, args, args.bias, /*centres=*/true);
@@ -133,6 +134,11 @@ void LayerNormBackward(const Backend& backend, const Context& context,
 
 ferrule_status ferrule_rms_norm(const ferrule_context* context, const ferrule_rms_norm_args* args) {
   return ferrule::Dispatch("rms_norm", context, args, ferrule::RmsNorm);
+}
+
+ferrule_status ferrule_fused_add_rms_norm(const ferrule_context* context,
+                                          const ferrule_fused_add_rms_norm_args* args) {
+  return ferrule::Dispatch("fused_add_rms_norm", context, args, ferrule::FusedAddRmsNorm);
 }
 
 ferrule_status ferrule_layer_norm(const ferrule_context* context,

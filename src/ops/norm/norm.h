@@ -1,4 +1,4 @@
-// rms_norm and layer_norm are one kernel, and their gradients another.
+// The norms are one kernel, and their gradients another.
 #pragma once
 
 #include <cmath>
@@ -14,12 +14,6 @@ namespace ferrule {
 struct NormParams {
   enum Role : uint8_t { kX, kOut, kGradOut, kRoles };
 
-  struct Operand {
-    std::byte* data = nullptr;  // Null if absent.
-    DType dtype = FERRULE_F32;
-    int64_t stride = 0;  // Along a row.
-  };
-
   Operand operands[kRoles];
   Operand weight;
   Operand bias;
@@ -27,7 +21,8 @@ struct NormParams {
   int64_t length;
   float share;  // 1 / length.
   double eps;
-  bool centres;  // layer_norm subtracts the mean.
+  bool centres;       // layer_norm subtracts the mean.
+  bool adds = false;  // fused_add_rms_norm first adds kOut, its x, to kX, its residual.
 };
 
 struct NormBackwardParams {

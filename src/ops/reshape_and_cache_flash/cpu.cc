@@ -1,144 +1,22 @@
-#include <algorithm>
-
-#include "backends/cpu/copy.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/parallel.h"
-#include "core/error.h"
 #include "ops/reshape_and_cache_flash/reshape_and_cache_flash.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/reshape_and_cache_flash/cpu.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/fp8-inl.h"
-#include "backends/cpu/streamer-inl.h"
+#include "ops/reshape_and_cache_flash/cpu_writer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 namespace {
 
-using Place = CacheWriteParams::Place;
-using Side = CacheWriteParams::Side;
-
-template <class T>
-HWY_NOINLINE void QuantizeHeads(const Matrix& from, const Matrix& to, const Side& side,
-                                const Fp8Format format) {
-  const hn::ScalableTag<float> floats;
-  constexpr int64_t kN = kLanes<decltype(floats)>;
-  const int64_t dim = side.dim;
-  for (int64_t head = 0; head < side.heads; ++head) {
-    const float scale = side.Scale(head);
-    const T* values = from.Row<T>(head);
-    auto* codes = to.Row<uint8_t>(head);
-    const auto encode = [&](auto d, int64_t i) FERRULE_INLINE {
-      return EncodeFp8(d, hn::Div(LoadWide(d, values + i), hn::Set(d, scale)), format);
-    };
-    int64_t i = 0;
-    for (; i + 2 * kN <= dim; i += 2 * kN) {
-      const hn::Repartition<int16_t, decltype(floats)> halves;
-      const hn::Rebind<uint8_t, decltype(halves)> bytes;
-      const auto both = hn::OrderedDemote2To(halves, encode(floats, i), encode(floats, i + kN));
-      hn::StoreU(hn::DemoteTo(bytes, both), bytes, codes + i);
-    }
-    ForEachVector(floats, i, dim, [&](auto d, int64_t j) FERRULE_INLINE {
-      const hn::Rebind<uint8_t, decltype(d)> bytes;
-      hn::StoreU(hn::DemoteTo(bytes, encode(d, j)), bytes, codes + j);
-    });
-  }
-}
-
-// Writes the keys or the values.
-class SideWriter {
- public:
-  SideWriter(const CacheWriteParams& params, const Side& side)
-      : params_(params),
-        side_(side),
-        cache_type_(params.quantize ? FERRULE_U8 : params.dtype),
-        copies_bytes_(!params.quantize && side.source_stride == 1 && side.cache_stride == 1) {
-    const bool one_piece =
-        side.source_head_stride == side.dim && side.cache_head_stride == side.dim;
-    pieces_ = one_piece ? 1 : side.heads;
-    piece_bytes_ = (one_piece ? side.heads : 1) * side.dim * SizeOf(cache_type_);
-    streams_ = piece_bytes_ >= kShortestStream &&
-               2 * params.tokens * pieces_ * piece_bytes_ >= kStreamingBytes;
-  }
-
-  // Strided tokens are quantized by way of this much scratch: the source, then the codes.
-  int64_t StagingBytes() const {
-    return params_.quantize ? side_.heads * side_.dim * (int64_t{sizeof(float)} + 1) : 0;
-  }
-
-  bool streams() const { return streams_; }
-
-  HWY_INLINE void Write(int64_t token, Place place, std::byte* staging) const {
-    if (pieces_ * piece_bytes_ == 0) return;
-    const Matrix from = {side_.source + token * side_.token_stride * SizeOf(params_.dtype),
-                         params_.dtype, side_.source_head_stride, side_.source_stride};
-    const Matrix to = {side_.cache + side_.Offset(place) * SizeOf(cache_type_), cache_type_,
-                       side_.cache_head_stride, side_.cache_stride};
-    if (params_.quantize) return Quantize(from, to, staging);
-    if (!copies_bytes_) return cpu::CopyMatrix(from, to, side_.heads, side_.dim);
-    for (int64_t piece = 0; piece < pieces_; ++piece) {
-      if (streams_) {
-        StreamBytes(from.At(piece, 0).data, to.At(piece, 0).data, piece_bytes_);
-      } else {
-        CopyBytes(from.At(piece, 0).data, to.At(piece, 0).data, piece_bytes_);
-      }
-    }
-  }
-
- private:
-  // In anything shorter, too many cache lines may be only partly written.
-  static constexpr int64_t kShortestStream = 256;
-
-  void Quantize(const Matrix& from, const Matrix& to, std::byte* staging) const {
-    const Matrix values = Gather(from, side_.heads, side_.dim, staging);
-    const Matrix codes =
-        DenseStandIn(to, side_.dim, staging + side_.heads * side_.dim * sizeof(float));
-    WithDataType(params_.dtype, [&]<class T>(T) FERRULE_INLINE {
-      QuantizeHeads<T>(values, codes, side_, params_.format);
-    });
-    Scatter(codes, to, side_.heads, side_.dim);
-  }
-
-  const CacheWriteParams& params_;
-  const Side& side_;
-  DType cache_type_;
-  bool copies_bytes_;
-  bool streams_;
-  int64_t pieces_;  // The dense stretches that a token is copied in.
-  int64_t piece_bytes_;
-};
-
-void CheckSlots(const CacheWriteParams& params) {
-  const int64_t capacity = params.blocks * params.block_size;
-  for (int64_t token = 0; token < params.tokens; ++token) {
-    if (params.Slot(token) >= capacity) {
-      Refuse(FERRULE_INVALID_INDEX, "slot_mapping has ", params.Slot(token), " for token ", token,
-             ", expected less than ", capacity, " (", params.blocks, " blocks of ",
-             params.block_size, ")");
-    }
-  }
-}
-
 void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params) {
   CheckSlots(params);
-  const SideWriter keys(params, params.sides[0]);
-  const SideWriter values(params, params.sides[1]);
-  const int64_t elements = params.sides[0].heads * (params.sides[0].dim + params.sides[1].dim);
-  Team team(context,
-            {.items = params.tokens,
-             .item_cost = 32 + (params.quantize ? elements : elements * SizeOf(params.dtype) / 16),
-             .worker_bytes = std::max(keys.StagingBytes(), values.StagingBytes())});
-  team.Run([&](Worker& worker) HWY_ATTR {
-    worker.ForEachItem([&](int64_t token) HWY_ATTR {
-      const int64_t slot = params.Slot(token);
-      if (slot < 0) return;
-      const Place place = params.PlaceOf(slot);
-      keys.Write(token, place, worker.scratch());
-      values.Write(token, place, worker.scratch());
-    });
-    if (keys.streams() || values.streams()) hwy::FlushStream();
+  const CacheWriter writer(params);
+  Team(context, writer.job()).Run([&](Worker& worker) HWY_ATTR {
+    worker.ForEachItem([&](int64_t token) HWY_ATTR { writer.Write(token, worker.scratch()); });
+    writer.Finish();
   });
 }
 

@@ -5,39 +5,19 @@
 
 #include "core/dtype.h"
 #include "core/fp8.h"
+#include "core/paged_cache.h"
 
 namespace ferrule {
 
 struct CacheWriteParams {
-  struct Place {
-    int64_t block;
-    int64_t offset;
-  };
+  using Place = PagedCache::Place;
 
-  // The keys or the values. Strides are in elements.
-  struct Side {
-    int64_t heads;
-    int64_t dim;
+  // The keys or the values.
+  struct Side : PagedCache {
     std::byte* source;
     int64_t token_stride;
     int64_t source_head_stride;
     int64_t source_stride;
-    std::byte* cache;
-    int64_t block_stride;
-    int64_t slot_stride;
-    int64_t cache_head_stride;
-    int64_t cache_stride;
-    const float* scales;
-    int64_t scale_stride;
-    float scale;  // For every head, if `scales` is null.
-
-    FERRULE_HOST_DEVICE float Scale(int64_t head) const {
-      return scales == nullptr ? scale : scales[head * scale_stride];
-    }
-
-    FERRULE_HOST_DEVICE int64_t Offset(Place place) const {
-      return place.block * block_stride + place.offset * slot_stride;
-    }
   };
 
   Side sides[2];

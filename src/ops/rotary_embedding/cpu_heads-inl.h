@@ -13,7 +13,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
-using Floats = hn::ScalableTag<float>;
 inline constexpr int64_t kFloatPair = 2 * kLanes<Floats>;
 
 // One token's angles in f32, laid out as its heads are loaded, so all heads share the conversion.

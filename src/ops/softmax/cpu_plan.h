@@ -121,8 +121,7 @@ class SoftmaxPlan {
   }
 
   Matrix RowsOf(Role role) const {
-    const SoftmaxParams::Operand& operand = params.operands[role];
-    return {operand.data, operand.dtype, params.rows.inner().strides[role], operand.stride};
+    return RowOf(params.operands[role], 0, params.rows.inner().strides[role]);
   }
 
   bool RunsAcross() const {

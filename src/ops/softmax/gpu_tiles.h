@@ -49,7 +49,7 @@ class RowTile : public TileBase<T, kPackCount> {
   struct Plan {
     explicit Plan(const SoftmaxParams& params)
         : tiles(params.rows.count), queries(std::max<int64_t>(params.queries, 1)) {
-      const SoftmaxParams::Operand& out = params.operands[SoftmaxParams::kOut];
+      const Operand& out = params.operands[SoftmaxParams::kOut];
       out_size_shift = CeilLog2(SizeOf(out.dtype));
       if (params.dropout.active) {
         starts_early = params.length % kWidth != 0;
@@ -186,7 +186,7 @@ class ColumnTile : public TileBase<T, kPackCount> {
 
  private:
   static bool HasAlignedPacks(const SoftmaxParams& params, SoftmaxParams::Role role) {
-    const SoftmaxParams::Operand& operand = params.operands[role];
+    const Operand& operand = params.operands[role];
     uint64_t starts =
         reinterpret_cast<uintptr_t>(operand.data) / SizeOf(operand.dtype) | operand.stride;
     for (int axis = 1; axis < params.rows.rank; ++axis)

@@ -1,11 +1,7 @@
 #include "ops/softmax/softmax.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <system_error>
-
 #include "core/overlap.h"
+#include "core/system_seed.h"
 #include "core/view.h"
 #include "ops/dispatch.h"
 #include "ops/softmax/arguments.h"
@@ -50,12 +46,6 @@ View ReadAddend(const char* name, const ferrule_tensor* tensor, const View& inpu
                   : ": True means keep in some libraries and drop in others, so pass values to "
                     "add, 0 to keep and -inf to drop");
   return BroadcastTo(addend, input);
-}
-
-uint64_t SystemSeed() {
-  uint64_t seed = 0;
-  if (getentropy(&seed, sizeof seed) != 0) throw std::system_error(errno, std::system_category());
-  return seed;
 }
 
 void SoftmaxDropout(const Backend& backend, const Context& context,

@@ -13,12 +13,6 @@ namespace ferrule {
 struct SoftmaxParams {
   enum Role : uint8_t { kInput, kMask, kBias, kOut, kProbabilities, kRoles };
 
-  struct Operand {
-    std::byte* data;  // Null if absent.
-    DType dtype;
-    int64_t stride;  // Along a row.
-  };
-
   Operand operands[kRoles];
   // Numbered in row-major order, unless `plain`.
   Rows<kRoles> rows;

@@ -77,7 +77,7 @@ class RowPass {
   }
 
   ScratchLayout::Array<std::byte> Staging(int role) {
-    const SoftmaxParams::Operand& operand = lines_.operands[role];
+    const Operand& operand = lines_.operands[role];
     const bool needed = operand.data != nullptr && operand.stride != 1;
     return scratch_.Add<std::byte>(needed ? sums_.most_rows() * lines_.length * sizeof(T) : 0);
   }

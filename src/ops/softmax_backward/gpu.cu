@@ -75,7 +75,7 @@ struct GradientTerms {
 
   FERRULE_DEVICE Array<Number, kWidth> operator()(const int64_t (&offsets)[Addend::kOffsets],
                                                   int64_t first, Mask exists) const {
-    const auto load = [&](const SoftmaxParams::Operand& operand, int64_t offset) {
+    const auto load = [&](const Operand& operand, int64_t offset) {
       return Fragment<T, 1>::Load(
           {operand.data, offset + first * operand.stride, 0, operand.stride}, exists);
     };
@@ -98,8 +98,8 @@ struct GradientTerms {
     return KeptElements<2, kWidth>(dropout, index - index % kWidth, kWidth) >> index % kWidth;
   }
 
-  SoftmaxParams::Operand probabilities;
-  SoftmaxParams::Operand grad_out;
+  Operand probabilities;
+  Operand grad_out;
   int64_t length;
   Dropout dropout;
   const Number* dots;

@@ -1,0 +1,296 @@
+// With few rows the weight is read once, as dot products. With many, blocks of it are packed into
+// panels. Which of the two, and where sums are split, depends on the shape alone.
+#include <algorithm>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/parallel.h"
+#include "ops/linear/linear.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/linear/cpu.cc"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/dots-inl.h"
+#include "backends/cpu/matrix-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::cpu::HWY_NAMESPACE {
+namespace {
+
+using enum LinearParams::Role;
+
+constexpr int64_t kMostColumns = 256;  // In one item.
+
+Matrix RowOf(const LinearParams& params, LinearParams::Role role, int64_t row) {
+  int64_t offsets[kRoles];
+  params.rows.Locate(row, offsets);
+  return cpu::RowOf(role == kX ? params.x : params.out, offsets[role],
+                    params.rows.inner().strides[role]);
+}
+
+Matrix WeightOf(const LinearParams& params) {
+  return cpu::RowOf(params.weight, 0, params.weight_row_stride);
+}
+
+// Some of the result's columns, and their bias.
+template <class T>
+class Columns {
+ public:
+  Columns(const LinearParams& params, int64_t start, int64_t most)
+      : first(start), count(std::min(most, params.columns - start)), params_(params) {
+    if (params.bias.data != nullptr)
+      WidenRow(cpu::RowOf(params.bias, first * params.bias.stride), count, bias_);
+  }
+
+  HWY_NOINLINE void Write(int64_t first_row, int64_t rows, const float* sums, int64_t pitch) const {
+    const Floats d;
+    const bool has_bias = params_.bias.data != nullptr;
+    for (int64_t row = 0; row < rows; ++row, sums += pitch) {
+      NarrowRow<T>(RowOf(params_, kOut, first_row + row).At(0, first), count,
+                   [&](int64_t i) FERRULE_INLINE {
+                     return has_bias ? hn::Add(hn::Load(d, sums + i), hn::Load(d, bias_ + i))
+                                     : hn::Load(d, sums + i);
+                   });
+    }
+  }
+
+  const int64_t first;
+  const int64_t count;
+
+ private:
+  const LinearParams& params_;
+  HWY_ALIGN float bias_[kMostColumns];
+};
+
+template <class T>
+class FewRows {
+ public:
+  static constexpr int64_t kMostRows = 4 * kMostDotRows;
+
+  static bool Suits(const LinearParams& params) {
+    constexpr int64_t kWordsInCache = 1 << 16;
+    const int64_t rows = params.rows.count;
+    // Adding up the lanes of a dot product costs as much as a few steps of it.
+    const bool is_deep = params.depth >= rows * kFloats;
+    return rows <= 8 || (rows <= kMostRows && is_deep && rows * Pitch(params) <= kWordsInCache);
+  }
+
+  explicit FewRows(const LinearParams& params)
+      : params_(params),
+        words_(layout_.Add<float>(params.rows.count * Pitch(params))),
+        staging_(layout_.Add<T>(params.weight.stride == 1 ? 0 : kWidth * params.depth)) {}
+
+  Job job() const {
+    return {.items = CeilDiv(params_.columns, kWidth),
+            .item_cost = kWidth * (params_.depth * (params_.rows.count + 4) / 64 + 8),
+            .worker_bytes = layout_.bytes()};
+  }
+
+  void Work(Worker& worker) const {
+    float* words = words_.In(worker.scratch());
+    for (int64_t row = 0; row < params_.rows.count; ++row) {
+      StageWords<T>(RowOf(params_, kX, row), params_.depth, words + row * Pitch(params_));
+    }
+    worker.ForEachItem([&](int64_t item)
+                           HWY_ATTR { Run({params_, item * kWidth, kWidth}, worker.scratch()); });
+  }
+
+ private:
+  static constexpr int64_t kWidth = 2 * kFloats;
+
+  // The extra line keeps rows of a power-of-two length out of each other's cache sets.
+  static int64_t Pitch(const LinearParams& params) {
+    return WordPitch<T>(params.depth) + kCacheLine / sizeof(float);
+  }
+
+  void Run(const Columns<T>& columns, std::byte* scratch) const {
+    const int64_t rows = params_.rows.count;
+    const Matrix weight = Gather(WeightOf(params_).At(columns.first, 0), columns.count,
+                                 params_.depth, reinterpret_cast<std::byte*>(staging_.In(scratch)));
+    const std::byte* starts[kWidth];
+    const RowList list = ListRows(weight, columns.count, kWidth, starts);
+    const int64_t rows_ahead = getenv_ahead(rows > kMostDotRows);
+    const RowList ahead = {starts, rows_ahead * weight.row_stride * int64_t{sizeof(T)}};
+    HWY_ALIGN float sums[kMostRows * kWidth];
+    for (int64_t first = 0; first < columns.count; first += kFloats) {
+      TakeDots<T>({.words = words_.In(scratch),
+                   .pitch = Pitch(params_),
+                   .rows = rows,
+                   .depth = params_.depth,
+                   .many = list.From(first),
+                   .ahead = ahead.From(first),
+                   .sums = sums + first,
+                   .sums_pitch = kWidth});
+    }
+    columns.Write(0, rows, sums, kWidth);
+  }
+  static int64_t getenv_ahead(bool passes) {
+    static int64_t a = getenv("AH") ? atoi(getenv("AH")) : 4;
+    return passes ? std::max(a, kFloats) : a;
+  }
+
+  const LinearParams& params_;
+  ScratchLayout layout_;
+  ScratchLayout::Array<float> words_;
+  ScratchLayout::Array<T> staging_;
+};
+
+template <class T>
+class ManyRows {
+ public:
+  ManyRows(const Context& context, const LinearParams& params)
+      : params_(params),
+        slices_(std::max<int64_t>(CeilDiv(params.depth, kMostWords * kPerWord<T>), 1)),
+        slice_(RoundUp(CeilDiv(params.depth, slices_), 2 * kFloats)),
+        reads_x_in_place_(std::is_same_v<T, Factor<T>> && params.x.stride == 1 &&
+                          params.rows.rank == 1 && !kPaired<T>) {
+    if constexpr (kPaired<T>) {
+      reads_x_in_place_ = params.x.stride == 1 && params.rows.rank == 1 && params.depth % 2 == 0 &&
+                          params.rows.inner().strides[kX] % 2 == 0 &&
+                          reinterpret_cast<uintptr_t>(params.x.data) % sizeof(float) == 0;
+    }
+    ChooseBlocks(Team::SizeFor(context, {.items = params.rows.count * params.columns,
+                                         .item_cost = params.depth / 128 + 1}));
+    panels_ = layout_.Add<float>(width_ * WordPitch<T>(slice_));
+    words_ = layout_.Add<float>(kTileRows * WordPitch<T>(slice_));
+    sums_ = layout_.Add<float>((slices_ > 1 ? height_ : kTileRows) * width_);
+    staging_ = layout_.Add<T>(params.weight.stride == 1 ? 0 : kFloats * slice_);
+    std::fill_n(ones_, kPanelWidth, 1);
+  }
+
+  Job job() const {
+    return {.items = items(),
+            .item_cost = height_ * width_ * (params_.depth / 128 + 1),
+            .worker_bytes = layout_.bytes(),
+            .uneven = true};
+  }
+
+  void Work(Worker& worker) const {
+    worker.ForEachItem([&](int64_t item) HWY_ATTR {
+      const int64_t first_row = item / across() * height_;
+      const Columns<T> columns(params_, item % across() * width_, width_);
+      for (int64_t slice = 0; slice < slices_; ++slice) {
+        Run(first_row, std::min(first_row + height_, params_.rows.count), columns, slice,
+            worker.scratch());
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kMostWords = 384;  // Of depth at once, so that panels stay in the cache.
+
+  int64_t across() const { return CeilDiv(params_.columns, width_); }
+  int64_t items() const { return across() * CeilDiv(params_.rows.count, height_); }
+
+  // As large as the cache allows, or smaller until the threads can finish together.
+  void ChooseBlocks(int64_t threads) {
+    const auto height_of = [&](int64_t blocks) {
+      return RoundUp<int64_t>(CeilDiv(params_.rows.count, blocks), kTileRows);
+    };
+    const int64_t wanted = threads == 1 ? 1 : 8 * threads;
+    int64_t blocks = CeilDiv<int64_t>(params_.rows.count, 528);
+    height_ = height_of(blocks);
+    width_ = std::min(kMostColumns / 2, RoundUp(params_.columns, kPanelWidth));
+    while (items() < wanted && width_ > kPanelWidth) width_ -= kPanelWidth;
+    while (items() < wanted && height_ >= 128) height_ = height_of(blocks *= 2);
+  }
+
+  void Pack(const Columns<T>& columns, int64_t begin, int64_t length, std::byte* scratch) const {
+    for (int64_t first = 0; first < columns.count; first += kFloats) {
+      const int64_t count = std::min(kFloats, columns.count - first);
+      const Matrix weight = Gather(WeightOf(params_).At(columns.first + first, begin), count,
+                                   length, reinterpret_cast<std::byte*>(staging_.In(scratch)));
+      const std::byte* starts[kFloats];
+      PackColumns<T>(ListRows(weight, count, kFloats, starts), length,
+                     PanelAt(first, scratch) + first % kPanelWidth);
+    }
+  }
+
+  float* PanelAt(int64_t column, std::byte* scratch) const {
+    return panels_.In(scratch) + column / kPanelWidth * kPanelWidth * WordPitch<T>(slice_);
+  }
+
+  // The weights that are packed next, if this worker goes on in order.
+  Upcoming After(const Columns<T>& columns, int64_t slice, const std::byte** starts) const {
+    const bool is_last = slice + 1 == slices_;
+    const int64_t first = is_last ? columns.first + width_ : columns.first;
+    const int64_t count = std::min(width_, params_.columns - first);
+    if (count <= 0 || params_.weight.stride != 1) return {};
+    const Matrix weight = WeightOf(params_).At(first, is_last ? 0 : (slice + 1) * slice_);
+    return Upcoming::Of(ListRows(weight, count, count, starts), count, slice_ * sizeof(T));
+  }
+
+  void Run(int64_t first_row, int64_t end_row, const Columns<T>& columns, int64_t slice,
+           std::byte* scratch) const {
+    const int64_t begin = slice * slice_;
+    const int64_t length = std::min(slice_, params_.depth - begin);
+    Pack(columns, begin, length, scratch);
+    const std::byte* starts[kMostColumns];
+    Upcoming upcoming = After(columns, slice, starts);
+    for (int64_t row = first_row; row < end_row; row += kTileRows) {
+      const int64_t rows = std::min<int64_t>(kTileRows, end_row - row);
+      Product product = {.words = words_.In(scratch),
+                         .row_stride = WordPitch<T>(slice_),
+                         .depth_stride = 1,
+                         .depth = CeilDiv(length, kPerWord<T>),
+                         .sums_pitch = width_,
+                         .kept = slice > 0 ? ones_ : nullptr};
+      if (reads_x_in_place_) {
+        const Matrix x = RowOf(params_, kX, row).At(0, begin);
+        product.words = x.Row<const float>(0);
+        product.row_stride = x.row_stride / kPerWord<T>;
+      } else {
+        for (int64_t i = 0; i < rows; ++i) {
+          StageWords<T>(RowOf(params_, kX, row + i).At(0, begin), length,
+                        words_.In(scratch) + i * product.row_stride);
+        }
+      }
+      float* sums = sums_.In(scratch) + (slices_ > 1 ? (row - first_row) * width_ : 0);
+      for (int64_t first = 0; first < columns.count; first += kPanelWidth) {
+        product.panel = PanelAt(first, scratch);
+        product.sums = sums + first;
+        Multiply<Factor<T>>(product, rows, std::min(kPanelWidth, columns.count - first), upcoming);
+      }
+      if (slice + 1 == slices_) columns.Write(row, rows, sums, width_);
+    }
+  }
+
+  const LinearParams& params_;
+  int64_t slices_;
+  int64_t slice_;  // Of depth, in elements.
+  bool reads_x_in_place_;
+  int64_t height_ = 0;  // Of an item.
+  int64_t width_ = 0;
+  ScratchLayout layout_;
+  ScratchLayout::Array<float> panels_;
+  ScratchLayout::Array<float> words_;
+  ScratchLayout::Array<float> sums_;
+  ScratchLayout::Array<T> staging_;
+  HWY_ALIGN float ones_[kPanelWidth];
+};
+
+void Linear(const Context& context, const LinearParams& params) {
+  const auto run = [&](const auto& kernel) HWY_ATTR {
+    Team(context, kernel.job()).Run([&](Worker& worker) HWY_ATTR { kernel.Work(worker); });
+  };
+  WithDataType(params.x.dtype, [&]<class T>(T) HWY_ATTR {
+    if (FewRows<T>::Suits(params)) return run(FewRows<T>(params));
+    run(ManyRows<T>(context, params));
+  });
+}
+
+}  // namespace
+}  // namespace ferrule::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::cpu {
+
+HWY_EXPORT(Linear);
+
+void Linear(const Context& context, const LinearParams& params) {
+  HWY_DYNAMIC_DISPATCH(Linear)(context, params);
+}
+
+}  // namespace ferrule::cpu
+#endif

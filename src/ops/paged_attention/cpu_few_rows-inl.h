@@ -1,0 +1,205 @@
+// Attention for a few rows, as in decoding. Lanes are keys. Each tile is read once, from the cache
+// itself: all its keys while its values are prefetched, and then those while the next keys are.
+#if defined(FERRULE_ATTENTION_CPU_FEW_ROWS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef FERRULE_ATTENTION_CPU_FEW_ROWS_INL_H_
+#undef FERRULE_ATTENTION_CPU_FEW_ROWS_INL_H_
+#else
+#define FERRULE_ATTENTION_CPU_FEW_ROWS_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "backends/cpu/dots-inl.h"
+#include "backends/cpu/exp-inl.h"
+#include "backends/cpu/matrix-inl.h"
+#include "ops/paged_attention/cpu_results-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::cpu::HWY_NAMESPACE {
+
+template <class T>
+class FewRowAttention {
+ public:
+  static constexpr int64_t kKeys = 32;
+
+  FewRowAttention(const AttentionParams& params, int64_t most_rows)
+      : params_(params),
+        scoring_(params),
+        query_pitch_(WordPitch<T>(params.keys.dim)),
+        value_pitch_(RoundUp(params.values.dim, 2 * kFloats)),
+        queries_(layout_.Add<float>(most_rows * query_pitch_)),
+        states_(layout_.Add<State>(most_rows)),
+        scores_(layout_.Add<float>(most_rows * kKeys)),
+        sums_(layout_.Add<float>(most_rows * value_pitch_)),
+        staging_(
+            layout_.Add<T>(kKeys * Dense::Pitch(std::max(params.keys.dim, params.values.dim)))) {}
+
+  int64_t bytes() const { return layout_.bytes(); }
+
+  HWY_NOINLINE void Run(const AttentionTask& task, std::byte* scratch, Results<T>& results) const {
+    const int64_t rows = task.rows.size();
+    float* queries = queries_.In(scratch);
+    State* states = states_.In(scratch);
+    float* scores = scores_.In(scratch);
+    float* sums = sums_.In(scratch);
+    const auto for_each_head = [&](const auto& visit) FERRULE_INLINE {
+      for (int64_t head = task.heads.begin; head < task.heads.end; ++head)
+        visit(head, (head - task.heads.begin) * rows);
+    };
+    for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
+      for (int64_t i = 0; i < rows; ++i) {
+        const int64_t row = task.rows.begin + i;
+        StageWords<T>(HeadOf(params_.query, params_.dtype, task.sequence, head, row),
+                      params_.keys.dim, queries + (first + i) * query_pitch_);
+        states[first + i] = {.scale = params_.scale * params_.keys.Scale(head),
+                             .slope = scoring_.SlopeOf(task.sequence, head, row),
+                             .position = task.sequence.PositionOf(row)};
+      }
+    });
+    std::fill_n(sums, task.heads.size() * rows * value_pitch_, 0);
+
+    Dense dense(params_, staging_.In(scratch));
+    ForEachTile<kKeys>(params_, task, [&](const auto& tile, const auto& next) FERRULE_INLINE {
+      const int64_t count = tile.keys.size();
+      const bool adjusts = count < kKeys || scoring_.Changes(tile.keys, states[0].position,
+                                                             states[rows - 1].position);
+      for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
+        const RowList keys = dense.Of(params_.keys, tile.Keys(params_, head), count);
+        for (int64_t key = 0; key < count; key += kFloats) {
+          TakeDots<T>({.words = queries + first * query_pitch_,
+                       .pitch = query_pitch_,
+                       .rows = rows,
+                       .depth = query_pitch_ * kPerWord<T>,
+                       .many = keys.From(key),
+                       .ahead = tile.Values(params_, head).From(key),
+                       .sums = scores + first * kKeys + key,
+                       .sums_pitch = kKeys});
+        }
+        for (int64_t row = first; row < first + rows; ++row) {
+          Weigh(tile.keys, adjusts, states[row], scores + row * kKeys, sums + row * value_pitch_);
+        }
+      });
+      for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
+        const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
+        InEvenPasses<kTileRows>(rows, [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
+          AddValues<some>(scores + (first + row) * kKeys, values, next.Keys(params_, head), count,
+                          sums + (first + row) * value_pitch_);
+        });
+      });
+    });
+
+    for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
+      for (int64_t i = 0; i < rows; ++i) {
+        const State& state = states[first + i];
+        results.Take(head, task.rows.begin + i,
+                     {sums + (first + i) * value_pitch_, state.largest,
+                      hn::ReduceSum(Floats(), hn::Load(Floats(), state.weights))});
+      }
+    });
+  }
+
+ private:
+  using Dense = DenseRows<T, kKeys>;
+
+  struct State {
+    HWY_ALIGN float weights[kFloats] = {};
+    float largest = kHidden;
+    float scale;
+    float slope;
+    int64_t position;
+  };
+
+  // Replaces a row's dot products with the words of their weights.
+  HWY_INLINE void Weigh(Interval keys, bool adjusts, State& state, float* scores,
+                        float* sums) const {
+    const Floats d;
+    constexpr int kVectors = kKeys / kFloats;
+    FloatVector x[kVectors];
+    auto largest = hn::Set(d, kHidden);
+    for (int v = 0; v < kVectors; ++v) {
+      x[v] = hn::Mul(hn::Load(d, scores + v * kFloats), hn::Set(d, state.scale));
+      if (adjusts) {
+        const auto distances =
+            hn::Iota(Distances(), static_cast<int32_t>(keys.begin + v * kFloats - state.position));
+        x[v] = hn::IfThenElse(hn::FirstN(d, std::max<int64_t>(keys.size() - v * kFloats, 0)),
+                              scoring_.Adjust(x[v], distances, hn::Set(d, state.slope)),
+                              hn::Set(d, kHidden));
+      }
+      largest = hn::Max(largest, x[v]);
+    }
+    if (HWY_UNLIKELY(!hn::AllFalse(d, hn::Gt(largest, hn::Set(d, state.largest)))))
+      Rescale(hn::ReduceMax(d, largest), state, sums);
+    const auto base = Scoring::Base(hn::Set(d, state.largest));
+    for (auto& v : x) v = hn::Sub(v, base);
+    ExpOfNonPositive<ExpForF32>(d, x);
+    auto weights = hn::Zero(d);
+    for (int v = 0; v < kVectors; v += 2) {
+      weights = hn::Add(weights, hn::Add(x[v], x[v + 1]));
+      StorePair(d, {x[v], x[v + 1]}, reinterpret_cast<Factor<T>*>(scores) + v * kFloats);
+    }
+    hn::Store(hn::Add(hn::Load(d, state.weights), weights), d, state.weights);
+  }
+
+  HWY_INLINE void Rescale(float largest, State& state, float* sums) const {
+    const Floats d;
+    const auto kept = ExpOfNonPositive<ExpForF32>(d, hn::Set(d, state.largest - largest));
+    state.largest = largest;
+    hn::Store(hn::Mul(hn::Load(d, state.weights), kept), d, state.weights);
+    for (int64_t i = 0; i < value_pitch_; i += kFloats)
+      hn::Store(hn::Mul(hn::Load(d, sums + i), kept), d, sums + i);
+  }
+
+  template <int kRows>
+  HWY_NOINLINE void AddValues(const float* weights, RowList values, RowList ahead, int64_t count,
+                              float* sums) const {
+    int64_t column = 0;
+    for (; column + kPanelWidth <= value_pitch_; column += kPanelWidth)
+      AddColumns<kRows, kPanelVectors>(weights, values, ahead, count, column, sums);
+    if (kPanelVectors > 2 && column < value_pitch_)
+      AddColumns<kRows, 2>(weights, values, ahead, count, column, sums);
+  }
+
+  template <int kRows, int kVectors>
+  HWY_INLINE void AddColumns(const float* weights, RowList values, RowList ahead, int64_t count,
+                             int64_t column, float* sums) const {
+    const Floats d;
+    RegisterTile<T, kRows, kVectors> tile;
+    for (int64_t key = 0; key < count; key += kPerWord<T>, ++weights) {
+      const T* rows[kPerWord<T>];
+      for (int i = 0; i < kPerWord<T>; ++i) {
+        rows[i] = values.Row<T>(key + i) + column;
+        for (size_t byte = 0; byte < kVectors * kFloats * sizeof(T); byte += kCacheLine) {
+          PrefetchFar(ahead.Address(key + i) + column * sizeof(T) + byte);
+        }
+      }
+      FloatVector columns[kVectors];
+      for (int v = 0; v < kVectors; v += 2) {
+        const auto pair = LoadColumnWords(rows, v * kFloats);
+        columns[v] = pair.low;
+        columns[v + 1] = pair.high;
+      }
+      tile.Add(weights, kKeys, columns);
+    }
+    const int64_t pitch = value_pitch_;
+    tile.ForEach([&](int row, int v) FERRULE_INLINE {
+      float* sum = sums + row * pitch + column + v * kFloats;
+      hn::Store(hn::Add(hn::Load(d, sum), tile.sums[row][v]), d, sum);
+    });
+  }
+
+  const AttentionParams& params_;
+  Scoring scoring_;
+  int64_t query_pitch_;
+  int64_t value_pitch_;
+  ScratchLayout layout_;
+  ScratchLayout::Array<float> queries_;
+  ScratchLayout::Array<State> states_;
+  ScratchLayout::Array<float> scores_;
+  ScratchLayout::Array<float> sums_;
+  ScratchLayout::Array<T> staging_;
+};
+
+}  // namespace ferrule::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
