@@ -298,6 +298,17 @@ def registered_calls():
         (index, heads.clone(), heads.clone(), 4, torch.randn(3, 4), True, 0, False),
     )
     yield "reshape_and_cache_flash", (heads, heads, *caches, index, "auto", None, None)
+    write = (*caches, index, "auto", None, None)
+    yield "rope_and_cache", (index, heads.clone(), heads.clone(), heads, torch.randn(3, 4), True, *write)
+    sequences = (torch.zeros(3, 1, dtype=torch.int32), index + 1, None)
+    scoring = (None, True, 2, None, None, "auto", None, None)
+    yield "paged_attention", (heads, *caches, *sequences, *scoring, True, heads.clone(), torch.zeros(3, 2))
+    yield "fused_add_rms_norm", (g.clone(), y.clone(), None, 1e-5)
+    yield "silu_and_mul", (heads, torch.zeros(3, 2, 2))
+    yield "gelu_and_mul", (heads, "tanh", torch.zeros(3, 2, 2))
+    yield "gelu", (heads, "none", heads.clone())
+    yield "linear", (heads, torch.randn(4, 4), None, heads.clone())
+    yield "sample", (heads[:, 0], seed.float(), seed + 1, seed.float(), seed, seed, index.clone())
 
 
 def test_opcheck():
@@ -305,7 +316,7 @@ def test_opcheck():
     operators = vars(ferrule._torch.ops).items()
     assert dict(calls).keys() == {
         k for k, v in operators if isinstance(v, ferrule._torch.ops.Operator)
-    }
+    } | set(ferrule._torch.inference.__all__)
     for name, arguments in calls:
         torch.library.opcheck(getattr(torch.ops.ferrule, name).default, arguments)
 

@@ -52,6 +52,11 @@ def test_bench_as_json_and_plot(tmp_path, capsys):
         ("softmax_dropout", "[8,23,23] f16"),
         ("rotary_embedding", "[37] [14,2] 64 f32"),
         ("reshape_and_cache_flash", "[64,8,128] bf16"),
+        ("rope_and_cache", "rope [37,2,64] 4 f32"),
+        ("fused_add_rms_norm", "add_norm [512,576] bf16"),
+        ("silu_and_mul", "silu_and_mul [1,1536] f16"),
+        ("linear", "[1] 3072 576 bf16"),
+        ("paged_attention", "1 [128] [32,8] 128 f32"),
     ],
 )
 def test_bench_as_table(operator, match, capsys):
@@ -62,7 +67,7 @@ def test_bench_as_table(operator, match, capsys):
 
 
 def test_bench_with_no_peer_installed(monkeypatch, tmp_path, capsys):
-    for peer in ("torch", "torch_compile", "onnxruntime", "onednn"):
+    for peer in ("torch", "torch_compile", "onnxruntime", "onednn", "transformers"):
         monkeypatch.setitem(sys.modules, f"ferrule._bench.peer_{peer}", None)
     plot = tmp_path / "plot.svg"
     assert main(["bench", "softmax", "--match", "[512,512] f16", "--plot", str(plot)]) == 0

@@ -30,6 +30,27 @@ def far_apart(shape, axis=0):
     return as_strided(np.frombuffer(pages, np.float16), shape, strides)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2, 3])
+@pytest.mark.parametrize("heads", [2, 40])
+def test_attention_offsets_past_32_bits(axis, heads):
+    cache, query = far_apart((2, 2, 2, 2), axis), far_apart((2, heads, 2))
+    cache[1, 1] = [4, 8]
+    out = ferrule.paged_attention(query, cache, cache, np.array([[0, 1], [1, 0]]), np.array([4, 2]))
+    assert_array_equal(out, np.broadcast_to([[[1, 2]], [[2, 4]]], out.shape))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_layer_offsets_past_32_bits(axis):
+    x, other, out = (far_apart((2, 2), axis) for _ in range(3))
+    x[...] = [[20, 2], [30, 40]]
+    assert_array_equal(ferrule.linear(x, x, out=out), [[404, 680], [680, 2500]])
+    assert_array_equal(ferrule.linear(np.ones((40, 2), np.float16), x)[-1], [22, 70])
+    assert_array_equal(ferrule.silu_and_mul(x), [[40], [1200]])
+    assert_array_equal(ferrule.sample(x, 0), [0, 1])
+    ferrule.fused_add_rms_norm(x, other)
+    assert_array_equal(other, [[20, 2], [30, 40]])
+
+
 def test_softmax_offsets_past_32_bits():
     x = far_apart((2, 1024))
     assert_array_equal(ferrule.softmax(x, out=x), 1 / 1024)

@@ -14,6 +14,11 @@ import torch
 import ferrule
 from ferrule._specs import (
     SPECS,
+    activation,
+    fused,
+    linear,
+    paged_attention,
+    sample,
     norm,
     reshape_and_cache_flash,
     rotary_embedding,
@@ -24,6 +29,14 @@ from ferrule._specs import (
 from ferrule._specs.spec import Case
 
 CASES = [
+    ("linear", Case(linear._arguments, (5,), 1001, 900, "f32")),
+    ("linear", Case(linear._arguments, (555,), 301, 900, "f32")),
+    ("paged_attention", Case(paged_attention._arguments, 1, (300,), (14, 7), 64, "f32")),
+    ("paged_attention", Case(paged_attention._arguments, (1, 20, 150), (3000, 2500, 170), (6, 3), 64, "f32")),
+    ("sample", Case(sample._arguments, (33, 5000), "f32", top_p=0.9)),
+    ("gelu", Case(activation._arguments, "gelu", (77, 1001), "f32")),
+    ("fused_add_rms_norm", Case(fused._add_norm, (1001, 77), "f32")),
+    ("rope_and_cache", Case(fused._rope, (333, 2, 64), 4, "f32")),
     ("softmax", Case(softmax._arguments, (1001, 77), "f32")),
     ("softmax", Case(softmax._arguments, (6, 50001), "f32")),
     ("softmax", Case(softmax._arguments, (2, 1_200_000), "bf16")),

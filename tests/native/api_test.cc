@@ -176,6 +176,55 @@ void CppWrappersPassEveryArgument() {
   ExpectThrow([&] { return Tensor(out.data(), std::vector<int>(9, 1)); }, FERRULE_INVALID_ARGUMENT);
 }
 
+void CppWrappersOfTheInferenceOperators() {
+  Floats x = {1, -3};
+  Floats out = {0, 2};
+  const float weight[] = {2, 3};
+  const Tensor row(x.data(), {1, 2});
+  const Tensor result(out.data(), {1, 2});
+  ferrule::fused_add_rms_norm(row, result, Tensor(weight, {2}), 3);
+  Expect(out == Floats{1, -1} && x == Floats{1, -1.5});
+  ferrule::linear(row, {weight, {2, 2}, {0, 1}}, result, Tensor(weight, {2}));
+  Expect(out == Floats{-0.5, 0.5});
+
+  const auto is_near = [&](float wanted) { return std::abs(out[0] - wanted) < 1e-6F; };
+  const Tensor one(out.data(), {1, 1});
+  ferrule::silu_and_mul(row, one);
+  Expect(is_near(-1.0965879F));
+  ferrule::gelu_and_mul(row, one, "tanh");
+  Expect(is_near(-1.2617880F));
+  ferrule::gelu(row, result);
+  Expect(is_near(0.8413447F));
+
+  const int32_t indices[] = {0, 0, 1, 2};
+  const float quarter_turn[] = {0, 1};
+  Floats query = {1, 0, 0, 1};
+  Floats key = {1, 2, 3, 4};
+  const float value[] = {10, 20, 30, 40};
+  Floats caches(8);
+  const Tensor queries(query.data(), {2, 1, 2});
+  const Tensor keys(caches.data(), {1, 2, 1, 2});
+  const Tensor values(caches.data() + 4, {1, 2, 1, 2});
+  ferrule::rope_and_cache({indices, {2}}, queries, {key.data(), {2, 2}}, {value, {2, 2}}, {quarter_turn, {1, 2}}, true, keys, values, {indices + 1, {2}});
+  Expect(query == Floats{0, 1, -1, 0} && caches == Floats{-2, 1, -4, 3, 10, 20, 30, 40});
+  Floats attended(4);
+  const auto attend = [&](ferrule::PagedAttentionOptions options) {
+    options.cu_seqlens_q = Tensor(indices + 1, {2}, {2});
+    ferrule::paged_attention(queries, keys, values, {indices, {1, 1}}, {indices + 3, {1}}, {attended.data(), {2, 1, 2}}, options);
+    return attended;
+  };
+  Expect(attend({.scale = 0}) == Floats{10, 20, 20, 30});
+  Expect(attend({.scale = 0, .causal = false}) == Floats{20, 30, 20, 30});
+  Expect(attend({.scale = 1, .window = 1, .lse = Tensor(out.data(), {2, 1})}) == Floats{10, 20, 30, 40});
+  Expect(out == Floats{1, 4});
+
+  int64_t token = 0;
+  ferrule::sample({value, {4}}, {&token, {}}, {.temperature = 1e6, .top_k = 1});
+  Expect(token == 3);
+  ferrule::sample({key.data(), {2}}, {&token, {}}, {.top_p = 0.5, .seed = 1});
+  Expect(token == 1);
+}
+
 }  // namespace
 
 int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
@@ -187,5 +236,6 @@ int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
   LentThreadsGiveTheSameBits();
   CppWrappersPassEveryArgument();
   CppWrappersOfTheNormsAndGradients();
+  CppWrappersOfTheInferenceOperators();
   return Verdict();
 }

@@ -29,7 +29,7 @@ void Activate(const Backend& backend, const Context& context, const ferrule_tens
   const int last = x.rank - 1;
   if (gated && (x.rank == 0 || x.shape[last] % 2 != 0)) RefuseShape(x, "[..., 2 * width]");
   RequireShape(out, (gated ? WithLastAxis(x, x.shape[last] / 2) : x).dims());
-  RequireOwnMemory(out, {}, &x);
+  gated ? RequireOwnMemory(out, {&x}) : RequireOwnMemory(out, {}, &x);
   if (out.elements == 0) return;
 
   const auto all = OuterAxes(std::array<const View*, kRoles>{&out, &x, &x}, x.rank);
