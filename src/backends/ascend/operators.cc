@@ -10,6 +10,7 @@
 #include <aclnnop/aclnn_fill_scalar.h>
 #include <aclnnop/aclnn_floor_divide.h>
 #include <aclnnop/aclnn_ge_scalar.h>
+#include <aclnnop/aclnn_index_select.h>
 #include <aclnnop/aclnn_masked_fill_scalar.h>
 #include <aclnnop/aclnn_mul.h>
 #include <aclnnop/aclnn_ne_tensor.h>
@@ -76,6 +77,14 @@ Tensor Full(Plan& plan, const Shape& shape, aclDataType dtype, Scalar value) {
 Tensor Multiples(Plan& plan, int64_t count, int64_t step) {
   Tensor out = plan.Empty({count}, ACL_INT64);
   FERRULE_ACLNN(plan, Arange, Scalar(0), Scalar(count * step), Scalar(step), out);
+  return out;
+}
+
+Tensor SelectRows(Plan& plan, const Tensor& x, const Tensor& indices) {
+  Shape shape = x.shape;
+  shape[0] = indices.elements();
+  Tensor out = plan.Empty(shape, x.dtype);
+  FERRULE_ACLNN(plan, IndexSelect, x, /*dim=*/0, indices, out);
   return out;
 }
 

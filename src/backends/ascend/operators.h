@@ -23,6 +23,8 @@ void FillWhere(Plan& plan, const Tensor& x, const Tensor& condition, Scalar valu
 Tensor Full(Plan& plan, const Shape& shape, aclDataType dtype, Scalar value);
 // 0, step, 2 * step...
 Tensor Multiples(Plan& plan, int64_t count, int64_t step);
+// Along the first axis. The vendor does not check the indices.
+Tensor SelectRows(Plan& plan, const Tensor& x, const Tensor& indices);
 
 // These broadcast. Mixed floating types give f32, and an integer with a boolean gives the integer.
 Tensor Add(Plan& plan, const Tensor& a, const Tensor& b, Scalar b_factor = 1);

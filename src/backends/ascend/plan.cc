@@ -15,6 +15,11 @@ struct DestroyExecutor {
 };
 using Executor = std::unique_ptr<aclOpExecutor, DestroyExecutor>;
 
+// CANN asks for 32 spare bytes after each piece of a pool, past a whole number of 32s.
+std::byte* Borrow(const Context& context, int64_t bytes) {
+  return static_cast<std::byte*>(BorrowScratch(context, RoundUp(bytes, kAlignment) + kAlignment));
+}
+
 }  // namespace
 
 Plan::Plan(const Context& context) : context_(context) {
@@ -30,9 +35,7 @@ Tensor Plan::Empty(const Shape& shape, aclDataType dtype) {
   auto block = std::ranges::find_if(blocks_, [&](const Block& old) {
     return old.lease.expired() && bytes <= old.bytes && old.bytes <= 4 * bytes;
   });
-  if (block == blocks_.end()) {
-    block = blocks_.insert(block, {static_cast<std::byte*>(BorrowScratch(context_, bytes)), bytes});
-  }
+  if (block == blocks_.end()) block = blocks_.insert(block, {Borrow(context_, bytes), bytes});
   const auto lease = std::make_shared<std::monostate>();
   block->lease = lease;
   return {block->data, dtype, shape, DenseStrides(shape), lease};
@@ -88,7 +91,7 @@ void Plan::AddCopy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kin
 }
 
 void Plan::Launch() {
-  void* workspace = workspace_bytes_ > 0 ? BorrowScratch(context_, workspace_bytes_) : nullptr;
+  void* workspace = workspace_bytes_ > 0 ? Borrow(context_, workspace_bytes_) : nullptr;
   for (const auto& step : steps_) step(workspace);
 }
 

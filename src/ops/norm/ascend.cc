@@ -35,9 +35,6 @@ Tensor RowSums(Plan& plan, const Tensor& x) { return Sum(plan, x, {x.rank() - 1}
 // A power of two for each row of an f32 or bf16 tensor. With no eps any will do. Otherwise only a
 // row past 2^40 is divided, and only down to there, where eps counts for nothing.
 Tensor Divisors(Plan& plan, const Tensor& x, double eps) {
-  if (eps != 0 && (eps < 1e-30 || eps > 1e3)) {
-    Refuse(FERRULE_UNSUPPORTED, "eps is ", eps, ", expected 0 or 1e-30 to 1000 on Ascend");
-  }
   const bool wide = x.dtype == ACL_FLOAT;
   const Tensor bits = x.Reinterpreted(wide ? ACL_INT32 : ACL_INT16);
   const Tensor exponents = plan.Empty(x.shape, bits.dtype);
@@ -53,9 +50,13 @@ struct Conditioned {
 };
 
 Conditioned Condition(Plan& plan, const NormParams& params) {
+  const double eps = params.eps;
+  if (eps != 0 && (eps < 1e-30 || eps > 1e3)) {
+    Refuse(FERRULE_UNSUPPORTED, "eps is ", eps, ", expected 0 or 1e-30 to 1000 on Ascend");
+  }
   Conditioned rows = {RowsOf(params, kX, "x")};
   if (rows.x.dtype == ACL_FLOAT16) return rows;  // Too few digits and too small a range to matter.
-  rows.divisors = Divisors(plan, rows.x, params.eps);
+  rows.divisors = Divisors(plan, rows.x, eps);
   rows.x = Divide(plan, rows.x, *rows.divisors);
   if (params.centres) rows.x = Add(plan, rows.x, RowSums(plan, rows.x), -params.share);
   return rows;

@@ -3,6 +3,7 @@
 // length that divides every stride, and each token becomes as many rows as it needs.
 #include <aclnnop/aclnn_scatter_pa_kv_cache.h>
 
+#include <array>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -23,6 +24,7 @@ struct Side {
   Tensor source;
   Tensor cache;
 };
+using Sides = std::array<std::optional<Side>, 2>;
 
 std::optional<Side> Describe(const CacheWriteParams& params, int index) {
   const CacheWriteParams::Side& side = params.sides[index];
@@ -71,11 +73,12 @@ Tensor RowNumbers(Plan& plan, const Tensor& cache, const Tensor& slots) {
   return rows.Reshaped({rows.elements()});
 }
 
-// As [rows, 1, length] and [rows, 1, 1, length]. The operator has no f32, but only moves bytes.
+// As [rows, 1, length] and [rows, 1, 1, length]. The operator has no wider type, but only
+// moves bytes.
 Side AsRows(Plan& plan, const Side& side) {
   const int64_t length = RowLength(side.cache);
   const Tensor source = Dense(plan, side.source, side.source.dtype);
-  const aclDataType dtype = source.dtype == ACL_FLOAT ? ACL_FLOAT16 : source.dtype;
+  const aclDataType dtype = SizeOf(source.dtype) > 2 ? ACL_FLOAT16 : source.dtype;
   return {source.Reshaped({source.elements() / length, 1, length}).Reinterpreted(dtype),
           side.cache.Reshaped({side.cache.span() / length, 1, 1, length}).Reinterpreted(dtype)};
 }
@@ -87,15 +90,25 @@ void Scatter(Plan& plan, const Tensor& slots, const Side& first,
   // Tensors of rank 0 stand for no values.
   const Side values =
       second ? AsRows(plan, *second) : Side{keys.source.Reshaped({}), keys.source.Reshaped({})};
-  // It takes no more rows than the cache has, though padding can make more.
-  const int64_t most = keys.cache.shape[0];
-  for (int64_t row = 0; row < rows.elements(); row += most) {
-    FERRULE_ACLNN(plan, ScatterPaKvCache, keys.source.Sliced(0, row, most), keys.cache,
-                  rows.Sliced(0, row, most),
-                  second ? values.source.Sliced(0, row, most) : values.source, values.cache,
-                  nullptr, nullptr, nullptr, /*cacheMode=*/nullptr, /*scatterMode=*/nullptr,
-                  nullptr, nullptr);
+  FERRULE_ACLNN(plan, ScatterPaKvCache, keys.source, keys.cache, rows, values.source, values.cache,
+                nullptr, nullptr, nullptr, /*cacheMode=*/nullptr, /*scatterMode=*/nullptr, nullptr,
+                nullptr);
+}
+
+// The operator takes no more tokens than the cache has slots, though padding can make more. This
+// leaves the sides with one token for each slot, and returns the slots of those.
+Tensor KeepOneTokenASlot(Plan& plan, const Tensor& slots, int64_t capacity, Sides& sides) {
+  const int64_t tokens = slots.elements();
+  const Tensor table = Full(plan, {tokens, 1, 1, 1}, ACL_INT64, -1);
+  Scatter(plan, slots, {Multiples(plan, tokens, 1), table}, std::nullopt);
+  const Tensor writers = table.Reshaped({capacity});
+  const Tensor chosen = Clamp(plan, writers, 0, tokens - 1);
+  for (std::optional<Side>& side : sides) {
+    if (side) side->source = SelectRows(plan, side->source, chosen);
   }
+  Tensor each_slot = Multiples(plan, capacity, 1);
+  FillWhere(plan, each_slot, Equals(plan, writers, -1), -1);
+  return each_slot;
 }
 
 bool ShareRowNumbers(const Tensor& a, const Tensor& b) {
@@ -116,11 +129,12 @@ void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
   const Tensor is_bad = AtLeast(plan, wide, capacity);
   RaiseIndexFlag(plan, BadIndex::kSlot, is_bad);
   if (capacity == 0) return;
-  const Tensor slots = Clamp(plan, wide, -1, capacity - 1);
+  Tensor slots = Clamp(plan, wide, -1, capacity - 1);
   FillWhere(plan, slots, is_bad, -1);
 
-  const std::optional<Side> keys = Describe(params, 0);
-  const std::optional<Side> values = Describe(params, 1);
+  Sides sides = {Describe(params, 0), Describe(params, 1)};
+  if (params.tokens > capacity) slots = KeepOneTokenASlot(plan, slots, capacity, sides);
+  const auto& [keys, values] = sides;
   if (keys && values && ShareRowNumbers(keys->cache, values->cache)) {
     return Scatter(plan, slots, *keys, values);
   }

@@ -1,5 +1,4 @@
 // Every variant is the vendor's RotaryPositionEmbedding, in f32, on a dense copy of what turns.
-#include <aclnnop/aclnn_index_select.h>
 #include <aclnnop/aclnn_rotary_position_embedding.h>
 
 #include <algorithm>
@@ -76,8 +75,9 @@ void Turn(Plan& plan, const Tensor& heads, const Angles& angles, bool is_neox,
 void RotaryEmbedding(Plan& plan, const RotaryParams& params) {
   const int64_t tokens = params.tokens.count;
   const RotaryParams::Table& table = params.table;
-  if (table.rows == 0)
+  if (table.rows == 0) {
     return RaiseIndexFlag(plan, BadIndex::kPosition, Full(plan, {1}, ACL_BOOL, 1));
+  }
   const Tensor given = Argument("positions", params.positions, params.positions_dtype,
                                 params.tokens, kPositions, {}, {});
   const Tensor positions = Dense(plan, given, ACL_INT64).Reshaped({tokens});
@@ -88,8 +88,7 @@ void RotaryEmbedding(Plan& plan, const RotaryParams& params) {
 
   const Tensor all_rows = Argument("cos_sin_cache", table.data, table.dtype,
                                    {table.rows, params.width}, {table.row_stride, table.stride});
-  const Tensor rows = plan.Empty({tokens, params.width}, all_rows.dtype);
-  FERRULE_ACLNN(plan, IndexSelect, all_rows, /*dim=*/0, safe, rows);
+  const Tensor rows = SelectRows(plan, all_rows, safe);
 
   const int64_t head_axis = params.tokens.rank;
   const int64_t pair_axis = head_axis + (params.is_neox ? 2 : 1);

@@ -83,6 +83,7 @@ ACL_DOUBLE_DEFINE(InplaceCopy, Out to, In from) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
     const aclTensor out = given.Output(to);
     const aclTensor x = given.Input(from).Broadcast(out.shape);
+    Require(from->rank() > 0, "rank must be at least 1");
     if (x.dtype == out.dtype) return Map(out.Bits(), std::identity(), x.Bits());
     return Map(out, std::identity(), x);
   });

@@ -55,6 +55,7 @@ struct Norm {
 
   Work Checked() const {
     RequireLike(out, x);
+    Require(x.rank() > 0, "rank must be at least 1");
     for (const auto& columns : {weight, bias}) {
       Require(!columns ||
                   (columns->Is({x.dtype, ACL_FLOAT}) && columns->shape == Shape{x.shape.back()}),
@@ -260,15 +261,16 @@ ACL_DOUBLE_DEFINE(IndexSelect, In x, int64_t axis, In index, Out out) {
     const aclTensor table = given.Input(x);
     const aclTensor rows = given.Input(index);
     const aclTensor result = given.Output(out);
-    Require(table.rank() == 2 && axis == 0, "the double only selects a matrix's rows");
+    Require(table.rank() > 0 && axis == 0, "the double only selects along the first axis");
     Require(rows.Is(kIndices) && rows.rank() == 1 && rows.IsDense(),
             "index must be a dense vector");
-    Require(result.dtype == table.dtype && result.IsDense() &&
-                result.shape == Shape{rows.count(), table.shape[1]},
+    Shape shape = table.shape;
+    shape[0] = rows.count();
+    Require(result.dtype == table.dtype && result.IsDense() && result.shape == shape,
             "out must be dense, with a row for each index");
     return [=] {
       const std::vector<int64_t> all = table.Bits().Read<int64_t>();
-      const int64_t length = table.shape[1];
+      const int64_t length = table.count() / table.shape[0];
       std::vector<int64_t> chosen;
       for (const int64_t row : rows.Read<int64_t>()) {
         Require(0 <= row && row < table.shape[0], "an index strays past the table");
