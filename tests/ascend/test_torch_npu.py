@@ -71,3 +71,12 @@ def test_cmake_finds_a_toolkit(build, tmp_path):
     run("cmake", "--build", folder, "--target", "ferrule_gpu")
     checking = ("ferrule", "check", "rms_norm", "--device", "npu", "--part", "1/100")
     assert ": ok" in run_module(build, *checking, modules=folder / "ferrule")
+
+
+@pytest.mark.full
+def test_cmake_refuses_a_toolkit_without_operators(tmp_path):
+    (tmp_path / "include/acl").mkdir(parents=True)
+    (tmp_path / "include/acl/acl.h").touch()
+    command = ("cmake", "-S", ROOT, "-B", tmp_path / "build", "-GNinja", "-DFERRULE_GPU=ascend")
+    with pytest.raises(AssertionError, match="no working toolkit for it was found"):
+        run(*command, ASCEND_HOME_PATH=tmp_path)
