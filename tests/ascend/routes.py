@@ -1,13 +1,28 @@
-"""A case for each route through the back end, and its launches. docs/backends.md has the same."""
+"""A case for each route through the back end. Its launches are read from docs/backends.md."""
+
+import re
+from pathlib import Path
 
 from ferrule._specs import SPECS, norm, softmax, softmax_backward, softmax_dropout
 from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs import rotary_embedding as rotary
 from ferrule._specs.spec import Case
 
+PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+ROWS = re.findall(r"^\| `(\w+)` \| ([^|]+) \| [^|]+ \| (\d+) \|$", PAGE, re.MULTILINE)
+LAUNCHES = {(name, when): int(count) for name, when, count in ROWS}
+OPERATORS = sorted({name for name, _ in LAUNCHES})
 
-def routes(tokens):
-    """Return each route's spec, case and launches."""
+
+def more_tokens_than_slots(arena, tokens, layout):
+    arguments = cache._arguments(arena, (4 + tokens, 2, 4), "f16", layout, block_size=2)
+    slots = arguments["slot_mapping"]
+    slots[:] = -1
+    slots[[0, 2, -1]] = 3, 0, 2
+    return arguments | {name: arguments[name][:2] for name in ("key_cache", "value_cache")}
+
+
+def cases(tokens):
     rows, square = (tokens, 2, 12), (tokens, 2, 3, 4)
     addends = {"mask": (tokens, 1, 1, 4), "bias": (3, 4)}
 
@@ -17,42 +32,63 @@ def routes(tokens):
     def write(dtype, **options):
         return Case(cache._arguments, (tokens, 2, 8), dtype, block_size=2, **options)
 
-    table = [
-        ("softmax", Case(softmax._arguments, rows, "bf16"), 1),
-        ("softmax", Case(softmax._arguments, square, "f32", 1), 1),
-        ("softmax", Case(softmax._arguments, rows, "f16", out="in_place"), 2),
-        ("causal_softmax", Case(softmax._arguments, square, "bf16"), 6),
-        ("softmax_dropout", Case(softmax_dropout._arguments, square, "bf16", 0), 4),
-        ("softmax_dropout", Case(softmax_dropout._arguments, square, "bf16", **addends), 13),
-        ("softmax_backward", Case(softmax_backward._arguments, rows, "bf16"), 1),
-        ("causal_softmax_backward", Case(softmax_backward._arguments, square, "bf16"), 8),
-        (
-            "softmax_dropout_backward",
-            Case(softmax_backward._dropout, square, "bf16", **addends),
-            12,
-        ),
-        ("rotary_embedding", turn("bf16"), 14),
-        ("rotary_embedding", turn("bf16", None), 10),
-        (
-            "rotary_embedding",
-            turn("f16", is_neox=False, width=8, rope_dim_offset=4, inverse=True),
-            15,
-        ),
-        ("reshape_and_cache_flash", write("bf16"), 6),
-        ("reshape_and_cache_flash", write("f32", value_dim=4), 6),
-        ("reshape_and_cache_flash", write("f32", cache="HND"), 12),
-        ("reshape_and_cache_flash", write("f16", cache="packed_blocks"), 12),
-        ("reshape_and_cache_flash", write("f32", cache="stepped"), 10),
-        ("reshape_and_cache_flash", write("f16", cache="packed_heads", value_dim=4), 21),
+    def norms(name, *groups):
+        return {
+            group: [Case(norm._arguments, name, rows, dtype) for dtype in group.split(", ")]
+            for group in groups
+        }
+
+    return {
+        "softmax": {
+            "Any axis": [
+                Case(softmax._arguments, rows, "bf16"),
+                Case(softmax._arguments, square, "f32", 1),
+            ],
+            "In place": [Case(softmax._arguments, rows, "f16", out="in_place")],
+        },
+        "softmax_backward": {"Any axis": [Case(softmax_backward._arguments, rows, "bf16")]},
+        "causal_softmax": {"Any": [Case(softmax._arguments, square, "bf16")]},
+        "causal_softmax_backward": {"Any": [Case(softmax_backward._arguments, square, "bf16")]},
+        "softmax_dropout": {
+            "No mask, bias or dropout": [Case(softmax_dropout._arguments, square, "bf16", 0)],
+            "All three, 16-bit": [Case(softmax_dropout._arguments, square, "bf16", **addends)],
+        },
+        "softmax_dropout_backward": {
+            "All three, 16-bit": [Case(softmax_backward._dropout, square, "bf16", **addends)]
+        },
+        "rms_norm": norms("rms_norm", "f16", "f32, bf16"),
+        "layer_norm": norms("layer_norm", "f16", "f32", "bf16"),
+        "rms_norm_backward": norms("rms_norm_backward", "bf16"),
+        "layer_norm_backward": norms("layer_norm_backward", "bf16"),
+        "rotary_embedding": {
+            "Query and key, 16-bit": [turn("bf16"), turn("f16", is_neox=False, width=8)],
+            "Query alone, 16-bit": [turn("bf16", None)],
+            "Query and key, 16-bit, inverse": [
+                turn("f16", width=8, rope_dim_offset=4, inverse=True)
+            ],
+        },
+        "reshape_and_cache_flash": {
+            "Dense caches, any type": [write("bf16"), write("f32", value_dim=4)],
+            "One stride within a slot": [write("f32", cache="stepped")],
+            "HND, or blocks of K and V in turn": [
+                write("f32", cache="HND"),
+                write("f16", cache="packed_blocks"),
+            ],
+            "K and V of two sizes packed in each head": [
+                write("f16", cache="packed_heads", value_dim=4)
+            ],
+            "Dense, with more tokens than slots": [Case(more_tokens_than_slots, tokens, "dense")],
+            "HND, with more tokens than slots": [Case(more_tokens_than_slots, tokens, "HND")],
+        },
+    }
+
+
+def routes(tokens):
+    """Return the spec, a case and the launches, for each row of the page's table."""
+    table = cases(tokens)
+    assert set(LAUNCHES) == {(name, when) for name in table for when in table[name]}
+    return [
+        (SPECS[name], case, launches)
+        for (name, when), launches in LAUNCHES.items()
+        for case in table[name][when]
     ]
-    for name, launches in [
-        ("rms_norm", {"f16": 1, "bf16": 6}),
-        ("layer_norm", {"f16": 1, "bf16": 11}),
-        ("rms_norm_backward", {"bf16": 19}),
-        ("layer_norm_backward", {"bf16": 23}),
-    ]:
-        table += [(name, Case(norm._arguments, name, rows, t), n) for t, n in launches.items()]
-    return [(SPECS[name], case, launches) for name, case, launches in table]
-
-
-OPERATORS = sorted({spec.name for spec, _, _ in routes(1)})

@@ -1,5 +1,6 @@
 """The common case list, and what is special to Ascend, on the real back end over the double."""
 
+import itertools
 import subprocess
 
 import numpy as np
@@ -17,9 +18,9 @@ from ferrule._specs.spec import Case, verify
 SMALL_BYTES = 2**18
 
 
-def is_small(case):
+def size(case):
     arena, _ = case.build()
-    return sum(buffer.nbytes for buffer in arena.buffers) <= SMALL_BYTES
+    return sum(buffer.nbytes for buffer in arena.buffers)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -28,7 +29,7 @@ def test_case_list(name, small, runner, execute):
     spec = ascend.with_own_mask(SPECS[name], execute)
     passed = 0
     for case in spec.cases():
-        if is_small(case) != small:
+        if (size(case) <= SMALL_BYTES) != small:
             continue
         try:
             verify(spec, case, [execute])
@@ -40,6 +41,13 @@ def test_case_list(name, small, runner, execute):
     assert passed > 0
 
 
+@pytest.mark.parametrize("name", sorted(set(SPECS) - set(OPERATORS)))
+def test_an_operator_with_no_route_is_unsupported(name, execute):
+    case = max(itertools.islice(SPECS[name].cases(), 5), key=size)  # Not an empty one.
+    with pytest.raises(UnsupportedError, match="the ascend back end does not have this operator"):
+        execute(SPECS[name], case.build()[1])
+
+
 @pytest.mark.parametrize(
     ("name", "case", "words"),
     [
@@ -47,6 +55,7 @@ def test_case_list(name, small, runner, execute):
         ("softmax", Case(softmax._arguments, (2, 3), "f32", out="reversed"), "out has a negative"),
         (cache.SPEC.name, Case(cache._arguments, (2, 1, 4), "f16", fp8="fp8"), "is fp8"),
         ("rms_norm", Case(norm._arguments, "rms_norm", (2, 3), "f32", eps=1e-35), "eps is 1e-35"),
+        ("rms_norm", Case(norm._arguments, "rms_norm", (2, 3), "f16", eps=1e-50), "eps is 1e-50"),
     ],
 )
 def test_what_the_hardware_lacks_is_named(name, case, words, execute):
@@ -98,17 +107,6 @@ def test_any_index_is_bad_where_there_is_no_room(execute):
     _, arguments = Case(cache._arguments, (1, 1, 4), "f32").build()
     with pytest.raises(IndexError):
         execute(cache.SPEC, arguments | {n: arguments[n][:0] for n in ("key_cache", "value_cache")})
-
-
-def more_tokens_than_slots(arena, layout):
-    arguments = cache._arguments(arena, (9, 2, 4), "f16", layout, block_size=2)
-    arguments["slot_mapping"][:] = [-1, 3, -1, -1, -1, 0, -1, -1, 2]
-    return arguments | {name: arguments[name][:2] for name in ("key_cache", "value_cache")}
-
-
-@pytest.mark.parametrize("layout", ["dense", "HND"])
-def test_padding_past_the_caches_size(layout, execute):
-    verify(cache.SPEC, Case(more_tokens_than_slots, layout), [execute])
 
 
 def test_the_mask_follows_seed_and_offset(execute):

@@ -14,6 +14,7 @@ from ferrule._specs import SPECS, norm
 from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs import rotary_embedding as rotary
 from ferrule._specs.spec import Case
+from test_known_faults import far_apart
 
 
 def put(tensor):
@@ -77,6 +78,24 @@ def test_synchronize_reports_a_bad_position():
     ferrule.rotary_embedding(put(torch.tensor([1])), query, None, 2, table, True)
     with pytest.raises(IndexError, match="rotary_embedding skipped a token"):
         ferrule.synchronize()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_offsets_past_32_bits(axis):
+    def far(shape, axis=0):
+        return torch.from_numpy(far_apart(shape, axis)).as_subclass(torch_npu.NpuTensor)
+
+    x = far((2, 4))
+    assert ferrule.softmax(x, axis, out=x).tolist() == [[1 / x.shape[axis]] * 4] * 2
+
+    query, table = far((2, 2, 2), axis), far((2, 2))
+    query[..., 0], query[..., 1], table[1, 1] = 1, 2, 1
+    ferrule.rotary_embedding(put(torch.tensor([1, 1])), query, None, 2, table, True)
+    assert query.tolist() == [[[-2, 1]] * 2] * 2
+
+    keys, values = far((2, 2, 2, 2), axis), far((2, 2, 2, 2), axis + 2)
+    ferrule.reshape_and_cache_flash(query, query, keys, values, put(torch.tensor([0, 3])))
+    assert keys[1, 1].tolist() == values[1, 1].tolist() == query[1].tolist()
 
 
 def on_the_npu(function):
