@@ -18,6 +18,7 @@
 #include <aclnnop/aclnn_s_where.h>
 
 #include <algorithm>
+#include <span>
 
 namespace ferrule::ascend {
 namespace {
@@ -25,8 +26,8 @@ namespace {
 Tensor EmptyResult(Plan& plan, const Tensor& a, const Tensor& b) {
   auto [shorter, shape] =
       a.rank() < b.rank() ? std::pair(a.shape, b.shape) : std::pair(b.shape, a.shape);
-  std::transform(shorter.rbegin(), shorter.rend(), shape.rbegin(), shape.rbegin(),
-                 std::ranges::max);
+  const auto shared = shape.end() - std::ssize(shorter);
+  std::ranges::transform(shorter, std::span(shared, shape.end()), shared, std::ranges::max);
   return plan.Empty(shape, a.dtype == b.dtype || b.dtype == ACL_BOOL ? a.dtype : ACL_FLOAT);
 }
 

@@ -52,9 +52,8 @@ Tensor Probabilities(Plan& plan, const Lines& lines, const Tensor& target, bool 
 void WithDropout(Plan& plan, const Lines& lines, const Dropout& dropout) {
   const Tensor out = lines.Operand(kOut, "out");
   const bool saves = lines.Has(kProbabilities);
-  const Tensor target = saves            ? lines.Operand(kProbabilities, "probabilities")
-                        : dropout.active ? plan.Empty(out.shape, ACL_FLOAT)
-                                         : out;
+  Tensor target = saves ? lines.Operand(kProbabilities, "probabilities") : out;
+  if (dropout.active && !saves) target = plan.Empty(out.shape, ACL_FLOAT);
   const Tensor probabilities = Probabilities(plan, lines, target, dropout.active);
   if (saves) Deliver(plan, target, probabilities);
   if (!dropout.active) return Deliver(plan, out, probabilities);

@@ -174,7 +174,7 @@ ACL_DOUBLE_DEFINE(FloorDivides, In x, Number divisor, Out out) {
 ACL_DOUBLE_DEFINE(BitwiseAndScalar, In x, Number mask, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
     return WithScalar(given, x, {ACL_INT16, ACL_INT32, ACL_INT64}, mask, out,
-                      std::bit_and<int64_t>());
+                      [](int64_t a, int64_t b) { return a & b; });
   });
 }
 

@@ -2,10 +2,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -48,10 +50,9 @@ int32_t CurrentDevice() {
 }
 
 bool IsPinned(const void* host) {
-  for (const std::vector<Line>& block : machine().pinned) {
-    if (block.data() <= host && host < block.data() + block.size()) return true;
-  }
-  return false;
+  return std::ranges::any_of(machine().pinned, [=](const std::vector<Line>& block) {
+    return block.data() <= host && host < block.data() + block.size();
+  });
 }
 
 void Finish(std::vector<std::function<void()>>& queue) {
@@ -91,7 +92,7 @@ int32_t Attempt(const char* function, const std::function<void()>& body) {
     body();
     return ACL_SUCCESS;
   } catch (const Failure& failure) {
-    recent_message += std::string("[") + function + ": " + failure.message + "]";
+    recent_message += std::string("[") + function + ": " + failure.what() + "]";
     return failure.status;
   }
 }

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <source_location>
-#include <string>
+#include <stdexcept>
 
 #include "controls.h"
 #include "vendor.h"
@@ -12,9 +11,10 @@ namespace acl_double {
 
 inline constexpr int32_t kBadParameter = 161002;
 
-struct Failure {
+struct Failure : std::runtime_error {
+  Failure(int32_t code, const char* rule) : std::runtime_error(rule), status(code) {}
+
   int32_t status;
-  std::string message;
 };
 
 inline void Require(bool condition, const char* rule) {
