@@ -10,6 +10,7 @@
 #include <aclnnop/aclnn_fill_scalar.h>
 #include <aclnnop/aclnn_floor_divide.h>
 #include <aclnnop/aclnn_ge_scalar.h>
+#include <aclnnop/aclnn_index_select.h>
 #include <aclnnop/aclnn_masked_fill_scalar.h>
 #include <aclnnop/aclnn_mul.h>
 #include <aclnnop/aclnn_ne_tensor.h>
@@ -17,6 +18,7 @@
 #include <aclnnop/aclnn_s_where.h>
 
 #include <algorithm>
+#include <span>
 
 namespace ferrule::ascend {
 namespace {
@@ -24,8 +26,8 @@ namespace {
 Tensor EmptyResult(Plan& plan, const Tensor& a, const Tensor& b) {
   auto [shorter, shape] =
       a.rank() < b.rank() ? std::pair(a.shape, b.shape) : std::pair(b.shape, a.shape);
-  std::transform(shorter.rbegin(), shorter.rend(), shape.rbegin(), shape.rbegin(),
-                 std::ranges::max);
+  const auto shared = shape.end() - std::ssize(shorter);
+  std::ranges::transform(shorter, std::span(shared, shape.end()), shared, std::ranges::max);
   return plan.Empty(shape, a.dtype == b.dtype || b.dtype == ACL_BOOL ? a.dtype : ACL_FLOAT);
 }
 
@@ -76,6 +78,14 @@ Tensor Full(Plan& plan, const Shape& shape, aclDataType dtype, Scalar value) {
 Tensor Multiples(Plan& plan, int64_t count, int64_t step) {
   Tensor out = plan.Empty({count}, ACL_INT64);
   FERRULE_ACLNN(plan, Arange, Scalar(0), Scalar(count * step), Scalar(step), out);
+  return out;
+}
+
+Tensor SelectRows(Plan& plan, const Tensor& x, const Tensor& indices) {
+  Shape shape = x.shape;
+  shape[0] = indices.elements();
+  Tensor out = plan.Empty(shape, x.dtype);
+  FERRULE_ACLNN(plan, IndexSelect, x, /*dim=*/0, indices, out);
   return out;
 }
 

@@ -83,6 +83,7 @@ ACL_DOUBLE_DEFINE(InplaceCopy, Out to, In from) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
     const aclTensor out = given.Output(to);
     const aclTensor x = given.Input(from).Broadcast(out.shape);
+    Require(from->rank() > 0, "rank must be at least 1");
     if (x.dtype == out.dtype) return Map(out.Bits(), std::identity(), x.Bits());
     return Map(out, std::identity(), x);
   });
@@ -173,7 +174,7 @@ ACL_DOUBLE_DEFINE(FloorDivides, In x, Number divisor, Out out) {
 ACL_DOUBLE_DEFINE(BitwiseAndScalar, In x, Number mask, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
     return WithScalar(given, x, {ACL_INT16, ACL_INT32, ACL_INT64}, mask, out,
-                      std::bit_and<int64_t>());
+                      [](int64_t a, int64_t b) { return a & b; });
   });
 }
 
