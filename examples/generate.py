@@ -44,7 +44,9 @@ class Batch:
         starts = np.array([0, *accumulate(counts)])
         owners = np.repeat(active, counts)
         positions = self.lengths[owners] + np.arange(len(owners)) - np.repeat(starts[:-1], counts)
-        slots = self.block_table[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        slots = (
+            self.block_table[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        )
         self.lengths[active] += counts
         sequences = (self.block_table[active], self.lengths[active], starts)
 
@@ -104,19 +106,32 @@ def stream(model: Checkpoint, prompts: Sequence[list[int]], **settings: Any) -> 
         print(texts[0], end="", flush=True)
         texts[0] = ""
     print(*texts, sep="\n\n", flush=True)
-    phases = {"prompt": (sum(map(len, prompts)), times[1] - times[0]), "decode": (sum(counts[1:]), times[-1] - times[1])}
+    phases = {
+        "prompt": (sum(map(len, prompts)), times[1] - times[0]),
+        "decode": (sum(counts[1:]), times[-1] - times[1]),
+    }
     for name, (count, seconds) in phases.items():
         if count:
             print(f"{name}: {count} tokens, {count / seconds:.1f} tokens/s", file=sys.stderr)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("model", help="a hub name or a folder")
-    parser.add_argument("prompts", nargs="+", metavar="prompt", help="taken as it is, with no chat template")
+    parser.add_argument(
+        "prompts", nargs="+", metavar="prompt", help="taken as it is, with no chat template"
+    )
     parser.add_argument("--max-tokens", type=int, default=64, metavar="N", help="by default 64")
-    parser.add_argument("--dtype", choices=DTYPES, help="by default bfloat16 if the checkpoint is, and otherwise float32")
-    parser.add_argument("--temperature", type=float, default=0, metavar="T", help="by default 0: greedy")
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="by default bfloat16 if the checkpoint is, and otherwise float32",
+    )
+    parser.add_argument(
+        "--temperature", type=float, default=0, metavar="T", help="by default 0: greedy"
+    )
     options = parser.parse_intermixed_args()
     if options.max_tokens < 1 or not 0 <= options.temperature < np.inf:
         parser.error("--max-tokens must be 1 or more, and --temperature 0 or more")

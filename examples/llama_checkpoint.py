@@ -61,7 +61,9 @@ class Checkpoint:
             self.tokenizer.no_truncation()
             self.tokenizer.no_padding()
             generation = folder / "generation_config.json"
-            stops = (_read_json(generation) if generation.exists() else {}).get("eos_token_id", config.get("eos_token_id"))
+            stops = (_read_json(generation) if generation.exists() else {}).get(
+                "eos_token_id", config.get("eos_token_id")
+            )
             self.stop_tokens = set(np.ravel(stops).tolist())
             self._load(_Weights(folder, dtype), config)
         except KeyError as error:
@@ -95,21 +97,30 @@ class Checkpoint:
     def _configure(self, config: dict[str, Any]) -> None:
         rope_setting = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         rope = config.get(rope_setting) or {}
-        self._rope = {"rope_theta": config.get("rope_theta", 1e4), "rope_type": rope.get("type", "default")} | rope
+        self._rope = {
+            "rope_theta": config.get("rope_theta", 1e4),
+            "rope_type": rope.get("type", "default"),
+        } | rope
         for setting, allowed in IMPLEMENTED.items():
             if (value := (config | rope).get(setting)) not in allowed:
                 raise CheckpointError(f"{setting} is {value!r}, which is not implemented")
         if (kind := self._rope["rope_type"]) not in ROPE_TYPES:
-            raise CheckpointError(f"{rope_setting} has rope_type {kind!r}, which is not implemented")
+            raise CheckpointError(
+                f"{rope_setting} has rope_type {kind!r}, which is not implemented"
+            )
         if set(config.get("layer_types") or ()) - {"full_attention"}:
-            raise CheckpointError("layer_types has more than full_attention, which is not implemented")
+            raise CheckpointError(
+                "layer_types has more than full_attention, which is not implemented"
+            )
         self.heads: int = config["num_attention_heads"]
         self.kv_heads: int = config.get("num_key_value_heads") or self.heads
         self.head_size: int = config.get("head_dim") or config["hidden_size"] // self.heads
         self.mlp_size: int = config["intermediate_size"]
         self.eps: float = config.get("rms_norm_eps", 1e-6)
         self.max_positions: int = config["max_position_embeddings"]
-        self.window: int | None = config.get("sliding_window", 4096) if config["model_type"] == "mistral" else None
+        self.window: int | None = (
+            config.get("sliding_window", 4096) if config["model_type"] == "mistral" else None
+        )
         self.cos_sin_table(1)  # Fails now if a parameter is missing.
 
     def _load(self, weights: "_Weights", config: dict[str, Any]) -> None:
@@ -129,8 +140,12 @@ class Checkpoint:
         self.final_norm = weights.take("model.norm.weight")
         tied = config.get("tie_word_embeddings", False)
         self.head = self.embedding if tied else weights.take("lm_head.weight")
-        if unused := [name for name in weights.left if not name.endswith(("inv_freq", "lm_head.weight"))]:
-            raise CheckpointError(f"the weight {unused[0]} is for something that is not implemented")
+        if unused := [
+            name for name in weights.left if not name.endswith(("inv_freq", "lm_head.weight"))
+        ]:
+            raise CheckpointError(
+                f"the weight {unused[0]} is for something that is not implemented"
+            )
 
 
 class _Weights:
@@ -141,7 +156,11 @@ class _Weights:
 
     def __init__(self, folder: Path, dtype: Any) -> None:
         index = folder / "model.safetensors.index.json"
-        files = set(_read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        files = (
+            set(_read_json(index)["weight_map"].values())
+            if index.exists()
+            else {"model.safetensors"}
+        )
         self.left: dict[str, tuple[Path, list[int]]] = {}
         types = set()
         for path in (folder / file for file in files):
@@ -150,18 +169,25 @@ class _Weights:
                     self.left[name] = (path, file.get_slice(name).get_shape())
                     types.add(file.get_slice(name).get_dtype())
         self.dtype = np.dtype(dtype or (ml_dtypes.bfloat16 if "BF16" in types else np.float32))
-        size = sum(math.prod(shape) * self.dtype.itemsize + self._ALIGNMENT for _, shape in self.left.values())
+        size = sum(
+            math.prod(shape) * self.dtype.itemsize + self._ALIGNMENT
+            for _, shape in self.left.values()
+        )
         self._free = np.empty(size, np.uint8)
 
     def projection(self, *names: str) -> tuple[Array, Array | None]:
         biases = [f"{name}.bias" for name in names]
-        return self.take(*(f"{name}.weight" for name in names)), self.take(*biases) if biases[0] in self.left else None
+        return self.take(*(f"{name}.weight" for name in names)), self.take(*biases) if biases[
+            0
+        ] in self.left else None
 
     def take(self, *names: str) -> Array:
         """Return the tensors, stacked along their first axis."""
         parts = [(name, *self.left.pop(name)) for name in names]
         shape = (sum(own[0] for *_, own in parts), *parts[0][2][1:])
-        stacked: Array = np.ndarray(shape, self.dtype, self._free, skip := -self._free.ctypes.data % self._ALIGNMENT)
+        stacked: Array = np.ndarray(
+            shape, self.dtype, self._free, skip := -self._free.ctypes.data % self._ALIGNMENT
+        )
         self._free = self._free[skip + stacked.nbytes :]
         rest = stacked
         for name, path, (rows, *_) in parts:

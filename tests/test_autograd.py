@@ -299,10 +299,16 @@ def registered_calls():
     )
     yield "reshape_and_cache_flash", (heads, heads, *caches, index, "auto", None, None)
     write = (*caches, index, "auto", None, None)
-    yield "rope_and_cache", (index, heads.clone(), heads.clone(), heads, torch.randn(3, 4), True, *write)
+    yield (
+        "rope_and_cache",
+        (index, heads.clone(), heads.clone(), heads, torch.randn(3, 4), True, *write),
+    )
     sequences = (torch.zeros(3, 1, dtype=torch.int32), index + 1, None)
     scoring = (None, True, 2, None, None, "auto", None, None)
-    yield "paged_attention", (heads, *caches, *sequences, *scoring, True, heads.clone(), torch.zeros(3, 2))
+    yield (
+        "paged_attention",
+        (heads, *caches, *sequences, *scoring, True, heads.clone(), torch.zeros(3, 2)),
+    )
     yield "fused_add_rms_norm", (g.clone(), y.clone(), None, 1e-5)
     yield "silu_and_mul", (heads, torch.zeros(3, 2, 2))
     yield "gelu_and_mul", (heads, "tanh", torch.zeros(3, 2, 2))

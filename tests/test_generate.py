@@ -16,7 +16,13 @@ WITHOUT_PYTORCH = (
     "runpy.run_module('generate', run_name='__main__')"
 )
 PROMPTS = ["t5 t9 t2", " ".join(f"t{7 * i % 90}" for i in range(41)), "t11"]
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 
 
 def generate(*arguments):
@@ -25,9 +31,18 @@ def generate(*arguments):
 
 
 def save_tiny(folder, family="llama", dtype=torch.float32, shard="1GB", **settings):
-    sizes = {"hidden_size": 60, "intermediate_size": 77, "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    sizes = {
+        "hidden_size": 60,
+        "intermediate_size": 77,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 2,
+    }
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=90, max_position_embeddings=128, **sizes | {"eos_token_id": None} | settings
+        family,
+        vocab_size=90,
+        max_position_embeddings=128,
+        **sizes | {"eos_token_id": None} | settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -44,7 +59,9 @@ def continuations(name, tokenizer, prompts, count):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for prompt in prompts:
         tokens = tokenizer.encode(prompt).ids
-        whole = model.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)[0].tolist()
+        whole = model.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)[
+            0
+        ].tolist()
         if whole[-1] == model.generation_config.eos_token_id:
             whole.pop()
         yield tokenizer.decode(whole).removeprefix(tokenizer.decode(tokens))
@@ -54,7 +71,13 @@ def continuations(name, tokenizer, prompts, count):
     "settings",
     [
         {"tie_word_embeddings": True, "dtype": torch.bfloat16, "eos_token_id": 33},
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_scaling": LLAMA3, "shard": "50KB"},
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "head_dim": 16,
+            "rope_scaling": LLAMA3,
+            "shard": "50KB",
+        },
         {"family": "mistral", "sliding_window": 9, "dtype": torch.float16},
         {"family": "qwen2", "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ],
@@ -101,7 +124,12 @@ def test_what_it_cannot_run_is_refused_by_name(tmp_path, changes, prompt, words)
 @pytest.mark.full
 def test_a_pretrained_model_gives_transformers_tokens():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    prompts = ["The capital of France is", "def fibonacci(n):", "Il était une fois, à Genève 🙂", "Count: " + "1, 2, 3, " * 60]
+    prompts = [
+        "The capital of France is",
+        "def fibonacci(n):",
+        "Il était une fois, à Genève 🙂",
+        "Count: " + "1, 2, 3, " * 60,
+    ]
     tokenizer = tokenizers.Tokenizer.from_pretrained(name)
     run = generate(name, *prompts, "--dtype", "float32")
     assert run.stdout == "\n\n".join(continuations(name, tokenizer, prompts, 64)) + "\n"

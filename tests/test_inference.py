@@ -44,19 +44,28 @@ def test_error_is_within_twice_pytorchs(name, settings, dtype):
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 5, 70, 150]), st.integers(0, 1500)), max_size=4),
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 1, 2, 5, 70, 150]), st.integers(0, 1500)), max_size=4
+    ),
     st.integers(1, 9),
     st.integers(1, 3),
     st.sampled_from([5, 32, 80]),
     st.sampled_from(DATA_TYPES),
     st.fixed_dictionaries(
-        {"block_size": st.integers(1, 40), "window": st.none() | st.integers(1, 1200), "causal": st.booleans(), "alibi": st.booleans()}
+        {
+            "block_size": st.integers(1, 40),
+            "window": st.none() | st.integers(1, 1200),
+            "causal": st.booleans(),
+            "alibi": st.booleans(),
+        }
     ),
 )
 def test_random_batches(sequences, group, kv_heads, dim, dtype, options):
     tokens, lengths = tuple(t for t, _ in sequences), tuple(n for _, n in sequences)
     heads = (group * kv_heads, kv_heads)
-    case = Case(paged_attention._arguments, tokens, lengths, heads, dim, dtype, padding=1, **options)
+    case = Case(
+        paged_attention._arguments, tokens, lengths, heads, dim, dtype, padding=1, **options
+    )
     verify(paged_attention.SPEC, case)
 
 
@@ -114,7 +123,10 @@ CALLS = [
     ("fused_add_rms_norm", Case(fused._add_norm, (3, 20), "f32")),
     ("rope_and_cache", Case(fused._rope, (5, 2, 8), 2, "f32")),
     ("silu_and_mul", Case(activation._arguments, "silu_and_mul", (3, 5), "f32", out="new")),
-    ("gelu_and_mul", Case(activation._arguments, "gelu_and_mul", (3, 5), "bf16", approximate="tanh")),
+    (
+        "gelu_and_mul",
+        Case(activation._arguments, "gelu_and_mul", (3, 5), "bf16", approximate="tanh"),
+    ),
     ("gelu", Case(activation._arguments, "gelu", (3, 5), "f32", out="new")),
     ("linear", Case(linear._arguments, (2, 3), 7, 5, "f32", out="new", bias=("f32", "dense"))),
     ("paged_attention", Case(*MIXED, out="new", return_lse=True, window=7, scale=0.3)),

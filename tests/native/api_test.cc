@@ -205,17 +205,20 @@ void CppWrappersOfTheInferenceOperators() {
   const Tensor queries(query.data(), {2, 1, 2});
   const Tensor keys(caches.data(), {1, 2, 1, 2});
   const Tensor values(caches.data() + 4, {1, 2, 1, 2});
-  ferrule::rope_and_cache({indices, {2}}, queries, {key.data(), {2, 2}}, {value, {2, 2}}, {quarter_turn, {1, 2}}, true, keys, values, {indices + 1, {2}});
+  ferrule::rope_and_cache({indices, {2}}, queries, {key.data(), {2, 2}}, {value, {2, 2}},
+                          {quarter_turn, {1, 2}}, true, keys, values, {indices + 1, {2}});
   Expect(query == Floats{0, 1, -1, 0} && caches == Floats{-2, 1, -4, 3, 10, 20, 30, 40});
   Floats attended(4);
   const auto attend = [&](ferrule::PagedAttentionOptions options) {
     options.cu_seqlens_q = Tensor(indices + 1, {2}, {2});
-    ferrule::paged_attention(queries, keys, values, {indices, {1, 1}}, {indices + 3, {1}}, {attended.data(), {2, 1, 2}}, options);
+    ferrule::paged_attention(queries, keys, values, {indices, {1, 1}}, {indices + 3, {1}},
+                             {attended.data(), {2, 1, 2}}, options);
     return attended;
   };
   Expect(attend({.scale = 0}) == Floats{10, 20, 20, 30});
   Expect(attend({.scale = 0, .causal = false}) == Floats{20, 30, 20, 30});
-  Expect(attend({.scale = 1, .window = 1, .lse = Tensor(out.data(), {2, 1})}) == Floats{10, 20, 30, 40});
+  Expect(attend({.scale = 1, .window = 1, .lse = Tensor(out.data(), {2, 1})}) ==
+         Floats{10, 20, 30, 40});
   Expect(out == Floats{1, 4});
 
   int64_t token = 0;

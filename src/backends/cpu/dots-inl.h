@@ -12,55 +12,65 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
+// Evenly spaced rows that will be read next. Rows that follow each other with no gap are prefetched
+// in the order of their addresses, which memory serves far faster than several at once.
+struct RowsAhead {
+  uintptr_t address;
+  int64_t row_stride;  // In bytes.
+  int64_t element_size;
+  bool is_gapless;
+};
+
 struct Dots {
   const float* words;  // The few rows, staged.
   int64_t pitch;
   int64_t rows;
   int64_t depth;  // In elements.
   RowList many;   // kFloats dense rows.
-  RowList ahead;  // As many, to prefetch.
+  RowsAhead ahead;  // As many.
   float* sums;    // Receives a vector for each of the few rows.
   int64_t sums_pitch;
 };
 
-inline constexpr int kDotColumns = 4;
-inline constexpr int kMostDotRows = kHas32Registers ? 6 : 3;
+inline constexpr int kMostDotRows = kHas32Registers ? 8 : 4;
 
 // Several passes over the same rows share the prefetching, so that memory is never idle.
 template <class T, int kRows>
-HWY_NOINLINE void DotRows(const Dots& dots, int64_t first_row, int64_t fetch_step,
-                          int64_t fetch_start) {
+HWY_NOINLINE void DotRows(const Dots& dots, int64_t first_row, int64_t pass, int64_t passes) {
   const Floats d;
+  constexpr int kColumns = kRows <= (kHas32Registers ? 6 : 2) ? 4 : 2;
   const int64_t pitch = dots.pitch;
   const int64_t depth = dots.depth;
+  const int64_t step_bytes = kPerVector<T> * dots.ahead.element_size * (dots.ahead.is_gapless ? kColumns : 1);
+  const int64_t fetch_step = passes == 1 ? step_bytes : CeilDiv(step_bytes, passes);
+  const int64_t fetch_spread = dots.ahead.is_gapless ? fetch_step / kColumns : dots.ahead.row_stride;
+  const uintptr_t fetch_start = dots.ahead.address + pass * fetch_step * (depth / kPerVector<T>);
   HWY_ALIGN float partials[kRows][kFloats * kFloats];
-  for (int64_t first = 0; first < kFloats; first += kDotColumns) {
-    const T* many[kDotColumns];
-    uintptr_t ahead[kDotColumns];
-    FloatVector sums[kRows][kDotColumns];
-    for (int column = 0; column < kDotColumns; ++column) {
+  for (int64_t first = 0; first < kFloats; first += kColumns) {
+    const T* many[kColumns];
+    FloatVector sums[kRows][kColumns];
+    for (int column = 0; column < kColumns; ++column) {
       many[column] = dots.many.Row<T>(first + column);
-      ahead[column] = dots.ahead.Address(first + column);
       for (int row = 0; row < kRows; ++row) sums[row][column] = hn::Zero(d);
     }
     const float* words = dots.words + first_row * pitch;
     const auto step = [&](const auto& load) FERRULE_INLINE {
-      FloatVector few[kRows];
-      for (int row = 0; row < kRows; ++row) few[row] = hn::Load(d, words + row * pitch);
-      HWY_UNROLL(4)
-      for (int column = 0; column < kDotColumns; ++column) {
-        const FloatVector other = load(column);
-        for (int row = 0; row < kRows; ++row) {
-          sums[row][column] = MulAddWords<T>(few[row], other, sums[row][column]);
+      FloatVector others[kColumns];
+      for (int column = 0; column < kColumns; ++column) others[column] = load(column);
+      HWY_UNROLL(8)
+      for (int row = 0; row < kRows; ++row) {
+        const FloatVector own = hn::Load(d, words + row * pitch);
+        for (int column = 0; column < kColumns; ++column) {
+          sums[row][column] = MulAddWords<T>(own, others[column], sums[row][column]);
         }
       }
       words += kFloats;
     };
     int64_t i = 0;
-    for (int64_t fetched = fetch_start; i + kPerVector<T> <= depth;
-         i += kPerVector<T>, fetched += fetch_step) {
+    uintptr_t fetch = fetch_start + first * dots.ahead.row_stride;
+    for (; i + kPerVector<T> <= depth; i += kPerVector<T>, fetch += fetch_step) {
       step([&](int column) FERRULE_INLINE {
-        PrefetchFar(ahead[column] + fetched);
+        PrefetchBytes(fetch + column * fetch_spread, 1);
         return LoadWords(many[column] + i);
       });
     }
@@ -69,7 +79,7 @@ HWY_NOINLINE void DotRows(const Dots& dots, int64_t first_row, int64_t fetch_ste
     }
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
-      for (int column = 0; column < kDotColumns; ++column) {
+      for (int column = 0; column < kColumns; ++column) {
         hn::Store(sums[row][column], d, partials[row] + (first + column) * kFloats);
       }
     }
@@ -96,12 +106,9 @@ HWY_INLINE void InEvenPasses(int64_t rows, const Visit& visit) {
 
 template <class T>
 HWY_INLINE void TakeDots(const Dots& dots) {
-  constexpr int64_t kStepBytes = kPerVector<T> * sizeof(T);
-  InEvenPasses<kMostDotRows>(
-      dots.rows, [&](int64_t first, auto rows, int64_t pass, int64_t passes) FERRULE_INLINE {
-        const int64_t fetch_step = passes == 1 ? kStepBytes : CeilDiv(kStepBytes, passes);
-        DotRows<T, rows>(dots, first, fetch_step, pass * fetch_step * (dots.depth / kPerVector<T>));
-      });
+  InEvenPasses<kMostDotRows>(dots.rows, [&](int64_t first, auto rows, int64_t pass, int64_t passes) FERRULE_INLINE {
+    DotRows<T, rows>(dots, first, pass, passes);
+  });
 }
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE

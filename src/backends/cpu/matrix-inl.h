@@ -48,7 +48,7 @@ struct RegisterTile {
 // Rows that will be wanted next. Products prefetch them, a line for each step of depth.
 struct Upcoming {
   HWY_INLINE void FetchLine() {
-    PrefetchFar(rows.Address(0) + fetched);
+    PrefetchBytes(rows.Address(0) + fetched, 1);
     fetched += kCacheLine;
     if (fetched >= row_lines * kCacheLine) {
       fetched = 0;

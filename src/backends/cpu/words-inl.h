@@ -132,11 +132,6 @@ struct RowList {
   int64_t offset;  // In bytes, from each start.
 };
 
-// Brings a line as far as the second-level cache, where it displaces nothing in use.
-HWY_INLINE void PrefetchFar(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-int-to-ptr)
-}
-
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

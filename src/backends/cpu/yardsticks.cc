@@ -22,7 +22,7 @@ HWY_INLINE void Read(const std::byte* from, int64_t begin, int64_t end, bool pre
   const hn::ScalableTag<uint8_t> d;
   auto all = hn::Zero(d);
   for (int64_t i = begin; i + kLanes<decltype(d)> <= end; i += kLanes<decltype(d)>) {
-    if (prefetches) PrefetchFar(reinterpret_cast<uintptr_t>(from) + i + kAhead);
+    if (prefetches) PrefetchBytes(reinterpret_cast<uintptr_t>(from) + i + kAhead, 1);
     all = hn::Or(all, hn::LoadU(d, reinterpret_cast<const uint8_t*>(from) + i));
   }
   hwy::PreventElision(hn::AllTrue(d, hn::Eq(all, hn::Zero(d))));

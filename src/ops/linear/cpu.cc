@@ -65,7 +65,7 @@ class Columns {
 template <class T>
 class FewRows {
  public:
-  static constexpr int64_t kMostRows = 4 * kMostDotRows;
+  static constexpr int64_t kMostRows = 3 * kMostDotRows;
 
   static bool Suits(const LinearParams& params) {
     constexpr int64_t kWordsInCache = 1 << 16;
@@ -78,7 +78,12 @@ class FewRows {
   explicit FewRows(const LinearParams& params)
       : params_(params),
         words_(layout_.Add<float>(params.rows.count * Pitch(params))),
-        staging_(layout_.Add<T>(params.weight.stride == 1 ? 0 : kWidth * params.depth)) {}
+        staging_(layout_.Add<T>(params.weight.stride == 1 ? 0 : kWidth * params.depth)) {
+    const int64_t most = std::max<int64_t>(env("SL", 4096) / params.rows.count, 256) * kPerWord<T>;
+    slice_ = RoundUp(CeilDiv(params.depth, std::max<int64_t>(CeilDiv(params.depth, most), 1)),
+                     2 * kFloats);
+    rows_ahead_ = params.rows.count > kMostDotRows ? kFloats : 4 + env("AH", 2048) / (params.depth * sizeof(T) + 1);
+  }
 
   Job job() const {
     return {.items = CeilDiv(params_.columns, kWidth),
@@ -96,7 +101,7 @@ class FewRows {
   }
 
  private:
-  static constexpr int64_t kWidth = 2 * kFloats;
+  static constexpr int64_t kWidth = 32;
 
   // The extra line keeps rows of a power-of-two length out of each other's cache sets.
   static int64_t Pitch(const LinearParams& params) {
@@ -108,27 +113,44 @@ class FewRows {
     const Matrix weight = Gather(WeightOf(params_).At(columns.first, 0), columns.count,
                                  params_.depth, reinterpret_cast<std::byte*>(staging_.In(scratch)));
     const std::byte* starts[kWidth];
-    const RowList list = ListRows(weight, columns.count, kWidth, starts);
-    const int64_t rows_ahead = getenv_ahead(rows > kMostDotRows);
-    const RowList ahead = {starts, rows_ahead * weight.row_stride * int64_t{sizeof(T)}};
+    ListRows(weight, columns.count, kWidth, starts);
     HWY_ALIGN float sums[kMostRows * kWidth];
-    for (int64_t first = 0; first < columns.count; first += kFloats) {
-      TakeDots<T>({.words = words_.In(scratch),
-                   .pitch = Pitch(params_),
-                   .rows = rows,
-                   .depth = params_.depth,
-                   .many = list.From(first),
-                   .ahead = ahead.From(first),
-                   .sums = sums + first,
-                   .sums_pitch = kWidth});
+    HWY_ALIGN float more[kMostRows * kWidth];
+    std::fill_n(sums, rows * kWidth, 0);
+    for (int64_t begin = 0; begin < params_.depth; begin += slice_) {
+      const RowList list = {starts, begin * int64_t{sizeof(T)}};
+      for (int64_t first = 0; first < kWidth; first += kFloats) {
+        TakeDots<T>({.words = words_.In(scratch) + begin / kPerWord<T>,
+                     .pitch = Pitch(params_),
+                     .rows = rows,
+                     .depth = std::min(slice_, params_.depth - begin),
+                     .many = list.From(first),
+                     .ahead = After(weight, first, begin),
+                     .sums = more + first,
+                     .sums_pitch = kWidth});
+      }
+      for (int64_t i = 0; i < rows * kWidth; i += kFloats) {
+        hn::Store(hn::Add(hn::Load(Floats(), sums + i), hn::Load(Floats(), more + i)), Floats(),
+                  sums + i);
+      }
     }
     columns.Write(0, rows, sums, kWidth);
   }
-  static int64_t getenv_ahead(bool passes) {
-    static int64_t a = getenv("AH") ? atoi(getenv("AH")) : 4;
-    return passes ? std::max(a, kFloats) : a;
+  static int64_t env(const char* n, int64_t a) { return getenv(n) ? atoi(getenv(n)) : a; }
+
+  RowsAhead After(const Matrix& weight, int64_t row, int64_t begin) const {
+    const int64_t row_bytes = weight.row_stride * sizeof(T);
+    const bool is_sliced = slice_ < params_.depth;
+    row += is_sliced ? kFloats : rows_ahead_;
+    if (row == kWidth && begin + slice_ < params_.depth) {
+      return {weight.Address<T>(0) + (begin + slice_) * sizeof(T), row_bytes, sizeof(T), false};
+    }
+    return {weight.Address<T>(row) + (row < kWidth ? begin * sizeof(T) : 0), row_bytes, sizeof(T),
+            !is_sliced && weight.row_stride == params_.depth};
   }
 
+  int64_t slice_;
+  int64_t rows_ahead_;
   const LinearParams& params_;
   ScratchLayout layout_;
   ScratchLayout::Array<float> words_;

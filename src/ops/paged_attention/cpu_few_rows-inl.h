@@ -58,6 +58,8 @@ class FewRowAttention {
     });
     std::fill_n(sums, task.heads.size() * rows * value_pitch_, 0);
 
+    const PageOrder keys_ahead(params_, params_.keys, task);
+    const PageOrder values_ahead(params_, params_.values, task);
     Dense dense(params_, staging_.In(scratch));
     ForEachTile<kKeys>(params_, task, [&](const auto& tile, const auto& next) FERRULE_INLINE {
       const int64_t count = tile.keys.size();
@@ -71,7 +73,7 @@ class FewRowAttention {
                        .rows = rows,
                        .depth = query_pitch_ * kPerWord<T>,
                        .many = keys.From(key),
-                       .ahead = tile.Values(params_, head).From(key),
+                       .ahead = values_ahead.At(tile.value_starts, head, key),
                        .sums = scores + first * kKeys + key,
                        .sums_pitch = kKeys});
         }
@@ -82,7 +84,7 @@ class FewRowAttention {
       for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
         const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
         InEvenPasses<kTileRows>(rows, [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
-          AddValues<some>(scores + (first + row) * kKeys, values, next.Keys(params_, head), count,
+          AddValues<some>(scores + (first + row) * kKeys, values, {keys_ahead.At(next.key_starts, head, 0), keys_ahead.At(next.key_starts, head, kRun)}, count,
                           sums + (first + row) * value_pitch_);
         });
       });
@@ -100,6 +102,31 @@ class FewRowAttention {
 
  private:
   using Dense = DenseRows<T, kKeys>;
+
+  static constexpr int64_t kRun = 16;  // Keys that are taken to share a page, for prefetching.
+
+  // What to prefetch for a head. If a run of keys is one piece of memory for all heads, each head
+  // fetches its share of that piece, whosever rows those are.
+  class PageOrder {
+   public:
+    PageOrder(const AttentionParams& params, const PagedCache& cache, const AttentionTask& task) : size_(SizeOf(params.cache_dtype)) {
+      const bool is_one_piece = cache.cache_head_stride == cache.dim && cache.slot_stride == task.heads.size() * cache.dim;
+      head_stride_ = (is_one_piece ? kRun * cache.dim : cache.cache_head_stride) * size_;
+      row_stride_ = (is_one_piece ? cache.dim : cache.slot_stride) * size_;
+      is_gapless_ = row_stride_ == cache.dim * size_;
+    }
+
+    RowsAhead At(const std::byte* const* starts, int64_t head, int64_t key) const {
+      const auto run = reinterpret_cast<uintptr_t>(starts[key & -kRun]);
+      return {run + head * head_stride_ + (key & (kRun - 1)) * row_stride_, row_stride_, size_, is_gapless_};
+    }
+
+   private:
+    int64_t size_;
+    int64_t head_stride_;
+    int64_t row_stride_;
+    bool is_gapless_;
+  };
 
   struct State {
     HWY_ALIGN float weights[kFloats] = {};
@@ -150,7 +177,7 @@ class FewRowAttention {
   }
 
   template <int kRows>
-  HWY_NOINLINE void AddValues(const float* weights, RowList values, RowList ahead, int64_t count,
+  HWY_NOINLINE void AddValues(const float* weights, RowList values, const RowsAhead (&ahead)[kKeys / kRun], int64_t count,
                               float* sums) const {
     int64_t column = 0;
     for (; column + kPanelWidth <= value_pitch_; column += kPanelWidth)
@@ -160,17 +187,20 @@ class FewRowAttention {
   }
 
   template <int kRows, int kVectors>
-  HWY_INLINE void AddColumns(const float* weights, RowList values, RowList ahead, int64_t count,
+  HWY_INLINE void AddColumns(const float* weights, RowList values, const RowsAhead (&ahead)[kKeys / kRun], int64_t count,
                              int64_t column, float* sums) const {
     const Floats d;
     RegisterTile<T, kRows, kVectors> tile;
+    const int64_t size = ahead[0].element_size;
+    const int64_t fetch_step = ahead[0].is_gapless ? kVectors * kFloats * size : ahead[0].row_stride;
+    const int64_t fetch_start = column * size * (ahead[0].is_gapless ? kRun : 1);
+    uintptr_t fetch = 0;
     for (int64_t key = 0; key < count; key += kPerWord<T>, ++weights) {
+      if ((key & (kRun - 1)) == 0) fetch = ahead[key / kRun].address + fetch_start;
       const T* rows[kPerWord<T>];
-      for (int i = 0; i < kPerWord<T>; ++i) {
+      for (int i = 0; i < kPerWord<T>; ++i, fetch += fetch_step) {
         rows[i] = values.Row<T>(key + i) + column;
-        for (size_t byte = 0; byte < kVectors * kFloats * sizeof(T); byte += kCacheLine) {
-          PrefetchFar(ahead.Address(key + i) + column * sizeof(T) + byte);
-        }
+        PrefetchBytes(fetch, kVectors * kFloats * sizeof(T));
       }
       FloatVector columns[kVectors];
       for (int v = 0; v < kVectors; v += 2) {

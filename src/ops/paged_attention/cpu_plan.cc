@@ -13,7 +13,7 @@ constexpr int64_t kFewestKeysForFewRows = 256;
 constexpr int64_t kFewestKeysForManyRows = 1024;
 constexpr int64_t kKeysMultiple = 32;
 // Heads that are neighbours in a page are read together, up to this many bytes of each token.
-constexpr int64_t kBytesAtOnce = 2048;
+constexpr int64_t kBytesAtOnce = 16384;
 
 void CheckStarts(const AttentionParams& params) {
   if (params.starts.data == nullptr) return;

@@ -22,7 +22,7 @@ namespace ferrule::cpu::HWY_NAMESPACE {
 template <int64_t kKeys>
 struct CacheTile {
   void Locate(const AttentionParams& params, int64_t sequence, Interval wanted) {
-    keys = wanted.Within({wanted.begin, wanted.begin + kKeys});
+    keys = wanted.Within({wanted.begin, (wanted.begin / kKeys + 1) * kKeys});
     const int64_t size = SizeOf(params.cache_dtype);
     const int64_t key_step = params.keys.slot_stride * size;
     const int64_t value_step = params.values.slot_stride * size;

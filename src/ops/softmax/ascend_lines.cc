@@ -29,7 +29,7 @@ Lines::Lines(const SoftmaxParams& params) : params_(params), axis_(params.rows.r
 }
 
 Tensor Lines::Operand(SoftmaxParams::Role role, const char* name) const {
-  const Operand& operand = params_.operands[role];
+  const auto& operand = params_.operands[role];
   Tensor tensor = Argument(name, operand.data, operand.dtype, params_.rows, role, {params_.length},
                            {operand.stride});
   for (Shape* values : {&tensor.shape, &tensor.strides}) {
