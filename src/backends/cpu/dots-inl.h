@@ -6,7 +6,6 @@
 #define FERRULE_CPU_DOTS_INL_H_
 #endif
 
-#include "backends/cpu/reduce-inl.h"
 #include "backends/cpu/words-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -25,14 +24,46 @@ struct Dots {
   const float* words;  // The few rows, staged.
   int64_t pitch;
   int64_t rows;
-  int64_t depth;  // In elements.
-  RowList many;   // kFloats dense rows.
+  int64_t depth;    // In elements.
+  RowList many;     // kFloats dense rows.
   RowsAhead ahead;  // As many.
-  float* sums;    // Receives a vector for each of the few rows.
+  float* sums;      // Receives a vector for each of the few rows.
   int64_t sums_pitch;
 };
 
 inline constexpr int kMostDotRows = kHas32Registers ? 8 : 4;
+
+// Lanes are added up within blocks of four first, where shuffles are cheapest.
+HWY_INLINE FloatVector FoldPair(FloatVector a, FloatVector b) {
+  return hn::Add(hn::InterleaveLower(Floats(), a, b), hn::InterleaveUpper(Floats(), a, b));
+}
+
+// Given two folded pairs. Each block then has a partial sum of each of the four vectors.
+HWY_INLINE FloatVector FoldQuad(FloatVector a, FloatVector b) {
+  const hn::Repartition<uint64_t, Floats> wide;
+  const auto low = hn::InterleaveLower(wide, hn::BitCast(wide, a), hn::BitCast(wide, b));
+  const auto high = hn::InterleaveUpper(wide, hn::BitCast(wide, a), hn::BitCast(wide, b));
+  return hn::Add(hn::BitCast(Floats(), low), hn::BitCast(Floats(), high));
+}
+
+// The sums of kFloats vectors, from their quads.
+template <class D, class Quad>
+HWY_INLINE hn::Vec<D> FoldBlocks(D d, const Quad& quad) {
+  static_assert(kLanes<D> <= 16);
+  if constexpr (kLanes<D> == 4) {
+    return quad(0);
+  } else {
+    const auto half = [&](int i) FERRULE_INLINE {
+      if constexpr (kLanes<D> == 8) return quad(i);
+      const auto low = quad(i);
+      const auto high = quad(i + 2);
+      return hn::Add(hn::ConcatLowerLower(d, high, low), hn::ConcatUpperUpper(d, high, low));
+    };
+    const auto even = half(0);
+    const auto odd = half(1);
+    return hn::Add(hn::InterleaveEvenBlocks(d, even, odd), hn::InterleaveOddBlocks(d, even, odd));
+  }
+}
 
 // Several passes over the same rows share the prefetching, so that memory is never idle.
 template <class T, int kRows>
@@ -41,11 +72,13 @@ HWY_NOINLINE void DotRows(const Dots& dots, int64_t first_row, int64_t pass, int
   constexpr int kColumns = kRows <= (kHas32Registers ? 6 : 2) ? 4 : 2;
   const int64_t pitch = dots.pitch;
   const int64_t depth = dots.depth;
-  const int64_t step_bytes = kPerVector<T> * dots.ahead.element_size * (dots.ahead.is_gapless ? kColumns : 1);
+  const int64_t step_bytes =
+      kPerVector<T> * dots.ahead.element_size * (dots.ahead.is_gapless ? kColumns : 1);
   const int64_t fetch_step = passes == 1 ? step_bytes : CeilDiv(step_bytes, passes);
-  const int64_t fetch_spread = dots.ahead.is_gapless ? fetch_step / kColumns : dots.ahead.row_stride;
+  const int64_t fetch_spread =
+      dots.ahead.is_gapless ? fetch_step / kColumns : dots.ahead.row_stride;
   const uintptr_t fetch_start = dots.ahead.address + pass * fetch_step * (depth / kPerVector<T>);
-  HWY_ALIGN float partials[kRows][kFloats * kFloats];
+  HWY_ALIGN float partials[kFloats / kColumns][kRows][kFloats];
   for (int64_t first = 0; first < kFloats; first += kColumns) {
     const T* many[kColumns];
     FloatVector sums[kRows][kColumns];
@@ -79,16 +112,17 @@ HWY_NOINLINE void DotRows(const Dots& dots, int64_t first_row, int64_t pass, int
     }
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
-      for (int column = 0; column < kColumns; ++column) {
-        hn::Store(sums[row][column], d, partials[row] + (first + column) * kFloats);
-      }
+      auto folded = FoldPair(sums[row][0], sums[row][1]);
+      if constexpr (kColumns == 4) folded = FoldQuad(folded, FoldPair(sums[row][2], sums[row][3]));
+      hn::Store(folded, d, partials[first / kColumns][row]);
     }
   }
-  const auto add = [](auto a, auto b) FERRULE_INLINE { return hn::Add(a, b); };
-  HWY_UNROLL(1)
   for (int row = 0; row < kRows; ++row) {
-    hn::Store(FoldVectors<kFloats>(d, partials[row], add), d,
-              dots.sums + (first_row + row) * dots.sums_pitch);
+    const auto quad = [&](int i) FERRULE_INLINE {
+      if constexpr (kColumns == 4) return hn::Load(d, partials[i][row]);
+      return FoldQuad(hn::Load(d, partials[2 * i][row]), hn::Load(d, partials[2 * i + 1][row]));
+    };
+    hn::Store(FoldBlocks(d, quad), d, dots.sums + (first_row + row) * dots.sums_pitch);
   }
 }
 
@@ -106,9 +140,9 @@ HWY_INLINE void InEvenPasses(int64_t rows, const Visit& visit) {
 
 template <class T>
 HWY_INLINE void TakeDots(const Dots& dots) {
-  InEvenPasses<kMostDotRows>(dots.rows, [&](int64_t first, auto rows, int64_t pass, int64_t passes) FERRULE_INLINE {
-    DotRows<T, rows>(dots, first, pass, passes);
-  });
+  InEvenPasses<kMostDotRows>(dots.rows,
+                             [&](int64_t first, auto rows, int64_t pass, int64_t passes)
+                                 FERRULE_INLINE { DotRows<T, rows>(dots, first, pass, passes); });
 }
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE

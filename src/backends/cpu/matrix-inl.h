@@ -80,10 +80,10 @@ struct Product {
 };
 
 template <class T, int kRows, int kVectors>
-HWY_NOINLINE void MultiplyTile(const Product& product, Upcoming& upcoming) {
+HWY_NOINLINE void MultiplyTile(const Product& product, int64_t first_row, Upcoming& upcoming) {
   const Floats d;
   RegisterTile<T, kRows, kVectors> tile;
-  const float* words = product.words;
+  const float* words = product.words + first_row * product.row_stride;
   const float* panel = product.panel;
   const int64_t row_stride = product.row_stride;
   const int64_t depth_stride = product.depth_stride;
@@ -104,8 +104,8 @@ HWY_NOINLINE void MultiplyTile(const Product& product, Upcoming& upcoming) {
   upcoming = next;
   for (const float* end = product.panel + product.depth * kPanelWidth; panel != end;) step();
 
-  float* sums = product.sums;
   const int64_t pitch = product.sums_pitch;
+  float* sums = product.sums + first_row * pitch;
   if (const float* kept = product.kept; kept != nullptr) {
     tile.ForEach([&](int row, int v) FERRULE_INLINE {
       tile.sums[row][v] = hn::MulAdd(hn::Load(d, sums + row * pitch + v * kFloats),
@@ -119,18 +119,16 @@ HWY_NOINLINE void MultiplyTile(const Product& product, Upcoming& upcoming) {
 
 // Multiplies any number of rows by the panel's first `columns`, rounded up to whole vectors.
 template <class T>
-HWY_NOINLINE void Multiply(Product product, int64_t rows, int64_t columns, Upcoming& upcoming) {
+HWY_NOINLINE void Multiply(const Product& product, int64_t rows, int64_t columns, Upcoming& upcoming) {
   WithCount<kPanelVectors>(CeilDiv(columns, kFloats), [&](auto vectors) FERRULE_INLINE {
-    while (rows > 0) {
+    for (int64_t first = 0; first < rows;) {
+      const int64_t left = rows - first;
       // A last tile of one or two rows would have too few sums to hide their latency.
-      const int64_t count =
-          rows > kTileRows && rows <= kTileRows + 2 ? 4 : std::min<int64_t>(rows, kTileRows);
+      const int64_t count = left > kTileRows && left <= kTileRows + 2 ? 4 : std::min<int64_t>(left, kTileRows);
       WithCount<kTileRows>(count, [&](auto constant) FERRULE_INLINE {
-        MultiplyTile<Factor<T>, constant, decltype(vectors)::value>(product, upcoming);
+        MultiplyTile<Factor<T>, constant, decltype(vectors)::value>(product, first, upcoming);
       });
-      product.words += count * product.row_stride;
-      product.sums += count * product.sums_pitch;
-      rows -= count;
+      first += count;
     }
   });
 }

@@ -1,6 +1,7 @@
 // With few rows the weight is read once, as dot products. With many, blocks of it are packed into
 // panels. Which of the two, and where sums are split, depends on the shape alone.
 #include <algorithm>
+#include <limits>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/parallel.h"
@@ -19,9 +20,9 @@ namespace {
 
 using enum LinearParams::Role;
 
-constexpr int64_t kMostColumns = 256;  // In one item.
+constexpr int64_t kMostColumns = kStagedElements;  // In one item.
 
-Matrix RowOf(const LinearParams& params, LinearParams::Role role, int64_t row) {
+HWY_INLINE Matrix RowOf(const LinearParams& params, LinearParams::Role role, int64_t row) {
   int64_t offsets[kRoles];
   params.rows.Locate(row, offsets);
   return cpu::RowOf(role == kX ? params.x : params.out, offsets[role],
@@ -38,19 +39,32 @@ class Columns {
  public:
   Columns(const LinearParams& params, int64_t start, int64_t most)
       : first(start), count(std::min(most, params.columns - start)), params_(params) {
-    if (params.bias.data != nullptr)
+    if (params.bias.data != nullptr) {
       WidenRow(cpu::RowOf(params.bias, first * params.bias.stride), count, bias_);
+    } else {
+      ForEachSpan(Floats(), 0, count, [&](auto span) FERRULE_INLINE {
+        StorePair(Floats(), {hn::Zero(Floats()), hn::Zero(Floats())}, bias_ + span.begin);
+      });
+    }
   }
 
   HWY_NOINLINE void Write(int64_t first_row, int64_t rows, const float* sums, int64_t pitch) const {
     const Floats d;
-    const bool has_bias = params_.bias.data != nullptr;
-    for (int64_t row = 0; row < rows; ++row, sums += pitch) {
+    const auto biased = [&](int64_t row, int64_t i) FERRULE_INLINE {
+      return hn::Add(hn::Load(d, sums + row * pitch + i), hn::Load(d, bias_ + i));
+    };
+    if (params_.rows.rank == 1 && params_.out.stride == 1) {
+      const Matrix out = RowOf(params_, kOut, first_row).At(0, first);
+      ForEachSpan(d, 0, count, [&](auto span) FERRULE_INLINE {
+        for (int64_t row = 0; row < rows; ++row) {
+          span.Store({biased(row, span.begin), biased(row, span.begin + kFloats)}, out.Row<T>(row));
+        }
+      });
+      return;
+    }
+    for (int64_t row = 0; row < rows; ++row) {
       NarrowRow<T>(RowOf(params_, kOut, first_row + row).At(0, first), count,
-                   [&](int64_t i) FERRULE_INLINE {
-                     return has_bias ? hn::Add(hn::Load(d, sums + i), hn::Load(d, bias_ + i))
-                                     : hn::Load(d, sums + i);
-                   });
+                   [&](int64_t i) FERRULE_INLINE { return biased(row, i); });
     }
   }
 
@@ -79,10 +93,11 @@ class FewRows {
       : params_(params),
         words_(layout_.Add<float>(params.rows.count * Pitch(params))),
         staging_(layout_.Add<T>(params.weight.stride == 1 ? 0 : kWidth * params.depth)) {
-    const int64_t most = std::max<int64_t>(env("SL", 4096) / params.rows.count, 256) * kPerWord<T>;
+    const int64_t most = std::max<int64_t>(kSliceWords / params.rows.count, 256) * kPerWord<T>;
     slice_ = RoundUp(CeilDiv(params.depth, std::max<int64_t>(CeilDiv(params.depth, most), 1)),
                      2 * kFloats);
-    rows_ahead_ = params.rows.count > kMostDotRows ? kFloats : 4 + env("AH", 2048) / (params.depth * sizeof(T) + 1);
+    rows_ahead_ =
+        params.rows.count > kMostDotRows ? kFloats : 4 + 4096 / (params.depth * sizeof(T) + 1);
   }
 
   Job job() const {
@@ -101,7 +116,10 @@ class FewRows {
   }
 
  private:
-  static constexpr int64_t kWidth = 32;
+  static constexpr int64_t kWidth = 16;
+  // Of all of x's rows at once, so that they stay in the first-level cache and only weights miss
+  // it.
+  static constexpr int64_t kSliceWords = 6144;
 
   // The extra line keeps rows of a power-of-two length out of each other's cache sets.
   static int64_t Pitch(const LinearParams& params) {
@@ -114,7 +132,7 @@ class FewRows {
                                  params_.depth, reinterpret_cast<std::byte*>(staging_.In(scratch)));
     const std::byte* starts[kWidth];
     ListRows(weight, columns.count, kWidth, starts);
-    HWY_ALIGN float sums[kMostRows * kWidth];
+    HWY_ALIGN float sums[(kMostRows + 1) * kWidth];  // Write reads pairs of vectors.
     HWY_ALIGN float more[kMostRows * kWidth];
     std::fill_n(sums, rows * kWidth, 0);
     for (int64_t begin = 0; begin < params_.depth; begin += slice_) {
@@ -136,7 +154,6 @@ class FewRows {
     }
     columns.Write(0, rows, sums, kWidth);
   }
-  static int64_t env(const char* n, int64_t a) { return getenv(n) ? atoi(getenv(n)) : a; }
 
   RowsAhead After(const Matrix& weight, int64_t row, int64_t begin) const {
     const int64_t row_bytes = weight.row_stride * sizeof(T);
@@ -199,22 +216,34 @@ class ManyRows {
   }
 
  private:
-  static constexpr int64_t kMostWords = 384;  // Of depth at once, so that panels stay in the cache.
+  static constexpr int64_t kMostWords = 400;  // Of depth at once, so that panels stay in the cache.
+
+  static constexpr int64_t kMostHeight = 528;
 
   int64_t across() const { return CeilDiv(params_.columns, width_); }
   int64_t items() const { return across() * CeilDiv(params_.rows.count, height_); }
 
-  // As large as the cache allows, or smaller until the threads can finish together.
+  // Small blocks let threads finish together. But a low one packs weights for few rows, and a
+  // narrow one fetches x for few columns.
   void ChooseBlocks(int64_t threads) {
-    const auto height_of = [&](int64_t blocks) {
-      return RoundUp<int64_t>(CeilDiv(params_.rows.count, blocks), kTileRows);
-    };
-    const int64_t wanted = threads == 1 ? 1 : 8 * threads;
-    int64_t blocks = CeilDiv<int64_t>(params_.rows.count, 528);
-    height_ = height_of(blocks);
-    width_ = std::min(kMostColumns / 2, RoundUp(params_.columns, kPanelWidth));
-    while (items() < wanted && width_ > kPanelWidth) width_ -= kPanelWidth;
-    while (items() < wanted && height_ >= 128) height_ = height_of(blocks *= 2);
+    const int64_t rows = params_.rows.count;
+    double least = std::numeric_limits<double>::infinity();
+    for (int64_t blocks = CeilDiv(rows, kMostHeight); blocks <= CeilDiv(rows, kMostHeight) * 8;
+         blocks *= 2) {
+      const auto height = RoundUp<int64_t>(CeilDiv(rows, blocks), kTileRows);
+      for (int64_t width = kPanelWidth;
+           width <= std::min(kMostColumns, RoundUp(params_.columns, kPanelWidth));
+           width += kPanelWidth) {
+        const int64_t items = CeilDiv(rows, height) * CeilDiv(params_.columns, width);
+        const double idle = static_cast<double>(threads - 1) / static_cast<double>(items);
+        const double waste = idle + 14.0 / static_cast<double>(height) +
+                             (reads_x_in_place_ ? 4.0 : 12.0) / static_cast<double>(width);
+        if (waste >= least) continue;
+        least = waste;
+        height_ = height;
+        width_ = width;
+      }
+    }
   }
 
   void Pack(const Columns<T>& columns, int64_t begin, int64_t length, std::byte* scratch) const {

@@ -68,14 +68,17 @@ class FewRowAttention {
       for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
         const RowList keys = dense.Of(params_.keys, tile.Keys(params_, head), count);
         for (int64_t key = 0; key < count; key += kFloats) {
-          TakeDots<T>({.words = queries + first * query_pitch_,
-                       .pitch = query_pitch_,
-                       .rows = rows,
-                       .depth = query_pitch_ * kPerWord<T>,
-                       .many = keys.From(key),
-                       .ahead = values_ahead.At(tile.value_starts, head, key),
-                       .sums = scores + first * kKeys + key,
-                       .sums_pitch = kKeys});
+          TakeDots<T>(
+              {.words = queries + first * query_pitch_,
+               .pitch = query_pitch_,
+               .rows = rows,
+               .depth = query_pitch_ * kPerWord<T>,
+               .many = keys.From(key),
+               .ahead = keys_ahead.Follows(head)
+                            ? keys_ahead.At(tile.key_starts, head + 1, key)
+                            : values_ahead.At(tile.value_starts, keys_ahead.Wrapped(head), key),
+               .sums = scores + first * kKeys + key,
+               .sums_pitch = kKeys});
         }
         for (int64_t row = first; row < first + rows; ++row) {
           Weigh(tile.keys, adjusts, states[row], scores + row * kKeys, sums + row * value_pitch_);
@@ -83,8 +86,14 @@ class FewRowAttention {
       });
       for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
         const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
+        const auto after = [&](int64_t key) FERRULE_INLINE {
+          return values_ahead.Follows(head)
+                     ? values_ahead.At(tile.value_starts, head + 1, key)
+                     : keys_ahead.At(next.key_starts, values_ahead.Wrapped(head), key);
+        };
+        const RowsAhead ahead[] = {after(0), after(kRun)};
         InEvenPasses<kTileRows>(rows, [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
-          AddValues<some>(scores + (first + row) * kKeys, values, {keys_ahead.At(next.key_starts, head, 0), keys_ahead.At(next.key_starts, head, kRun)}, count,
+          AddValues<some>(scores + (first + row) * kKeys, values, ahead, count,
                           sums + (first + row) * value_pitch_);
         });
       });
@@ -109,16 +118,24 @@ class FewRowAttention {
   // fetches its share of that piece, whosever rows those are.
   class PageOrder {
    public:
-    PageOrder(const AttentionParams& params, const PagedCache& cache, const AttentionTask& task) : size_(SizeOf(params.cache_dtype)) {
-      const bool is_one_piece = cache.cache_head_stride == cache.dim && cache.slot_stride == task.heads.size() * cache.dim;
-      head_stride_ = (is_one_piece ? kRun * cache.dim : cache.cache_head_stride) * size_;
-      row_stride_ = (is_one_piece ? cache.dim : cache.slot_stride) * size_;
+    PageOrder(const AttentionParams& params, const PagedCache& cache, const AttentionTask& task)
+        : size_(SizeOf(params.cache_dtype)), heads_(task.heads) {
+      is_one_piece_ = cache.cache_head_stride == cache.dim &&
+                      cache.slot_stride == task.heads.size() * cache.dim;
+      head_stride_ = (is_one_piece_ ? kRun * cache.dim : cache.cache_head_stride) * size_;
+      row_stride_ = (is_one_piece_ ? cache.dim : cache.slot_stride) * size_;
       is_gapless_ = row_stride_ == cache.dim * size_;
     }
 
+    // Whether the next head's rows are next. If not, those of the other cache are, for
+    // Wrapped(head).
+    bool Follows(int64_t head) const { return !is_one_piece_ && head + 1 < heads_.end; }
+    int64_t Wrapped(int64_t head) const { return is_one_piece_ ? head : heads_.begin; }
+
     RowsAhead At(const std::byte* const* starts, int64_t head, int64_t key) const {
       const auto run = reinterpret_cast<uintptr_t>(starts[key & -kRun]);
-      return {run + head * head_stride_ + (key & (kRun - 1)) * row_stride_, row_stride_, size_, is_gapless_};
+      return {run + head * head_stride_ + (key & (kRun - 1)) * row_stride_, row_stride_, size_,
+              is_gapless_};
     }
 
    private:
@@ -126,6 +143,8 @@ class FewRowAttention {
     int64_t head_stride_;
     int64_t row_stride_;
     bool is_gapless_;
+    bool is_one_piece_;
+    Interval heads_;
   };
 
   struct State {
@@ -177,7 +196,8 @@ class FewRowAttention {
   }
 
   template <int kRows>
-  HWY_NOINLINE void AddValues(const float* weights, RowList values, const RowsAhead (&ahead)[kKeys / kRun], int64_t count,
+  HWY_NOINLINE void AddValues(const float* weights, RowList values,
+                              const RowsAhead (&ahead)[kKeys / kRun], int64_t count,
                               float* sums) const {
     int64_t column = 0;
     for (; column + kPanelWidth <= value_pitch_; column += kPanelWidth)
@@ -187,12 +207,14 @@ class FewRowAttention {
   }
 
   template <int kRows, int kVectors>
-  HWY_INLINE void AddColumns(const float* weights, RowList values, const RowsAhead (&ahead)[kKeys / kRun], int64_t count,
-                             int64_t column, float* sums) const {
+  HWY_INLINE void AddColumns(const float* weights, RowList values,
+                             const RowsAhead (&ahead)[kKeys / kRun], int64_t count, int64_t column,
+                             float* sums) const {
     const Floats d;
     RegisterTile<T, kRows, kVectors> tile;
     const int64_t size = ahead[0].element_size;
-    const int64_t fetch_step = ahead[0].is_gapless ? kVectors * kFloats * size : ahead[0].row_stride;
+    const int64_t fetch_step =
+        ahead[0].is_gapless ? kVectors * kFloats * size : ahead[0].row_stride;
     const int64_t fetch_start = column * size * (ahead[0].is_gapless ? kRun : 1);
     uintptr_t fetch = 0;
     for (int64_t key = 0; key < count; key += kPerWord<T>, ++weights) {

@@ -24,6 +24,8 @@ struct WeightedSum {
 
 template <class T>
 class Results {
+  static_assert(AttentionParams::kMostHeadSize <= kStagedElements);
+
  public:
   static int64_t PartialFloats(const AttentionParams& params) {
     return RoundUp(params.values.dim, 2 * kFloats) + kCacheLine / sizeof(float);
