@@ -72,6 +72,8 @@ def _cases(name: str) -> Iterator[Case]:
             [(2, 4096), (3, 4097), (70, 300), (20001,)], ("dense", "transposed", "stepped")
         ):
             yield case(shape, dtype, x=x, out=outs[-1])
+    if name == "silu_and_mul":  # Large enough for streaming stores.
+        yield Case(_arguments, name, (1120, 5001), "f32", out="padded")
     for length in range(1, 1101):
         yield Case(_arguments, name, (2, length), DATA_TYPES[length % 3], x="padded")
     for shape in [(0, 5), (5, 0), (1, 1), (70000, 1, 3), (1, 70000, 1), *[()] * (name == "gelu")]:

@@ -21,14 +21,17 @@ struct ExpFor16Bits {  // 1.0e-4
   static constexpr std::array<float, 3> kCoefficients = {0.693282902F, 0.242210954F, 0.0550089329F};
 };
 
+struct ExpForSquaredF16 {  // 2.8e-6
+  using Lane = float;
+  static constexpr std::array<float, 4> kCoefficients = {0.693124175F, 0.240240991F, 0.0559064336F,
+                                                         0.00958285388F};
+};
+
 struct ExpForF32 {  // 1.1e-7
   using Lane = float;
   static constexpr std::array<float, 5> kCoefficients = {0.693147004F, 0.240222424F, 0.0555073358F,
                                                          0.00967151299F, 0.00132647273F};
 };
-
-template <class T>
-using ExpFor = std::conditional_t<sizeof(T) == 2, ExpFor16Bits, ExpForF32>;
 
 struct ExpForF64 {  // 2.0e-17
   using Lane = double;

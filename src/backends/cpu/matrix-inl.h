@@ -119,12 +119,14 @@ HWY_NOINLINE void MultiplyTile(const Product& product, int64_t first_row, Upcomi
 
 // Multiplies any number of rows by the panel's first `columns`, rounded up to whole vectors.
 template <class T>
-HWY_NOINLINE void Multiply(const Product& product, int64_t rows, int64_t columns, Upcoming& upcoming) {
+HWY_NOINLINE void Multiply(const Product& product, int64_t rows, int64_t columns,
+                           Upcoming& upcoming) {
   WithCount<kPanelVectors>(CeilDiv(columns, kFloats), [&](auto vectors) FERRULE_INLINE {
     for (int64_t first = 0; first < rows;) {
       const int64_t left = rows - first;
       // A last tile of one or two rows would have too few sums to hide their latency.
-      const int64_t count = left > kTileRows && left <= kTileRows + 2 ? 4 : std::min<int64_t>(left, kTileRows);
+      const int64_t count =
+          left > kTileRows && left <= kTileRows + 2 ? 4 : std::min<int64_t>(left, kTileRows);
       WithCount<kTileRows>(count, [&](auto constant) FERRULE_INLINE {
         MultiplyTile<Factor<T>, constant, decltype(vectors)::value>(product, first, upcoming);
       });

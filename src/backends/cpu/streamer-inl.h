@@ -49,6 +49,8 @@ class Streamer {
     left_ -= bytes;
   }
 
+  bool is_busy() const { return left_ > 0; }
+
   void Finish() {
     Step(left_);
     if (left_ > 0) std::memcpy(to_, from_, std::exchange(left_, 0));

@@ -35,6 +35,7 @@ inline constexpr int64_t kLanes = hn::MaxLanes(D());
 using Floats = hn::ScalableTag<float>;
 using FloatVector = hn::Vec<Floats>;
 inline constexpr int64_t kFloats = kLanes<Floats>;
+inline constexpr bool kHas32Registers = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64;
 
 // Calls visit(T()) with the C++ type of a floating dtype.
 template <class Visit>

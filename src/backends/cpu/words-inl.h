@@ -25,8 +25,6 @@ inline constexpr int64_t kPerWord = kPaired<T> ? 2 : 1;
 template <class T>
 inline constexpr int64_t kPerVector = kPerWord<T> * kFloats;
 
-inline constexpr bool kHas32Registers = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64;
-
 template <class T>
 HWY_INLINE FloatVector LoadWords(const T* from) {
   if constexpr (kPaired<T>) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "backends/cpu/copy.h"
 #include "backends/cpu/kernels.h"
@@ -30,23 +31,44 @@ struct Tile {
 };
 
 template <Function kFunction, class T, bool kGated>
-HWY_NOINLINE void ActivateTile(const Tile& tile) {
+HWY_NOINLINE void ActivateTile(const Tile& tile, Streamer& earlier) {
   constexpr int64_t kAhead = 2048;
+  constexpr int kSpans = kHas32Registers ? 3 : 2;
   const auto one = hn::Set(Floats(), 1);
   const int64_t length = tile.length;
   for (int64_t row = 0; row < tile.rows; ++row) {
     const T* gates = tile.operands[kGate].Row<T>(row);
     const T* ups = tile.operands[kUp].Row<T>(row);
     T* out = tile.operands[kOut].Row<T>(row);
-    ForEachSpan(Floats(), 0, length, [&](auto span) FERRULE_INLINE {
-      span.template Prefetch<T>(reinterpret_cast<uintptr_t>(gates) + kAhead);
-      if (kGated) span.template Prefetch<T>(reinterpret_cast<uintptr_t>(ups) + kAhead);
-      const auto gate = span.Load(gates);
-      const auto up = kGated ? span.Load(ups) : VectorPair<Floats>{one, one};
-      FloatVector x[] = {gate.low, gate.high};
-      Activate<kFunction, T>(x, {up.low, up.high});
-      span.Store({x[0], x[1]}, out);
-    });
+    const auto activate = [&](auto... spans) FERRULE_INLINE {
+      FloatVector x[2 * sizeof...(spans)];
+      FloatVector up[2 * sizeof...(spans)];
+      int i = 0;
+      const auto load = [&](auto span) FERRULE_INLINE {
+        span.template Prefetch<T>(reinterpret_cast<uintptr_t>(gates) + kAhead);
+        if (kGated) span.template Prefetch<T>(reinterpret_cast<uintptr_t>(ups) + kAhead);
+        const auto gate = span.Load(gates);
+        const auto other = kGated ? span.Load(ups) : VectorPair<Floats>{one, one};
+        x[i] = gate.low;
+        up[i++] = other.low;
+        x[i] = gate.high;
+        up[i++] = other.high;
+      };
+      (load(spans), ...);
+      Activate<kFunction, T, kGated>(x, up);
+      i = 0;
+      ((spans.Store({x[i], x[i + 1]}, out), i += 2), ...);
+    };
+    // Several spans at once, since each is one long chain of steps.
+    using Whole = Span<Floats, true>;
+    int64_t begin = 0;
+    for (; begin + 2 * kSpans * kFloats <= length; begin += 2 * kSpans * kFloats) {
+      [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) FERRULE_INLINE {
+        activate(Whole{begin + 2 * kIndex * kFloats, length}...);
+      }(std::make_integer_sequence<int, kSpans>());
+      if (earlier.is_busy()) earlier.Step(2 * kSpans * kFloats * sizeof(T));
+    }
+    ForEachSpan(Floats(), begin, length, activate);
   }
 }
 
@@ -61,7 +83,7 @@ auto KernelFor(Function function, bool gated) {
 
 void Activation(const Context& context, const ActivationParams& params) {
   const bool gated = params.operands[kUp].data != nullptr;
-  void (*kernel)(const Tile&) = nullptr;
+  void (*kernel)(const Tile&, Streamer&) = nullptr;
   WithDataType(params.operands[kOut].dtype,
                [&]<class T>(T) HWY_ATTR { kernel = KernelFor<T>(params.function, gated); });
   const bool dense = params.operands[kOut].stride == 1 && params.operands[kGate].stride == 1;
@@ -72,10 +94,17 @@ void Activation(const Context& context, const ActivationParams& params) {
       pieces == 1 ? params.length : RoundUp<int64_t>(CeilDiv(params.length, pieces), kCacheLine);
   const RowBlocks<kRoles> blocks(params.rows, kTileElements / width);
   constexpr int64_t kStagingBytes = kTileElements * sizeof(float);
+  const int64_t size = SizeOf(params.operands[kOut].dtype);
+  const bool streams =
+      dense && blocks.most_rows() == 1 &&
+      params.operands[kOut].data != params.operands[kGate].data &&
+      params.rows.count * params.length * size * (gated ? 3 : 2) >= 2 * kStreamingBytes;
   Team team(context, {.items = blocks.count() * pieces,
                       .item_cost = blocks.most_rows() * (width + 16),
-                      .worker_bytes = dense ? 0 : kRoles * kStagingBytes});
+                      .worker_bytes = dense && !streams ? 0 : kRoles * kStagingBytes});
   team.Run([&](Worker& worker) HWY_ATTR {
+    Streamer streamer;
+    int turn = 0;
     worker.ForEachItem([&](int64_t item) HWY_ATTR {
       const auto block = blocks[item / pieces];
       const int64_t begin = item % pieces * width;
@@ -89,13 +118,19 @@ void Activation(const Context& context, const ActivationParams& params) {
         return Gather(part(role), block.rows, length, worker.scratch() + role * kStagingBytes);
       };
       const Matrix gate = gather(kGate);
-      const Tile tile = {
+      Tile tile = {
           {DenseStandIn(part(kOut), length, worker.scratch()), gate, gated ? gather(kUp) : gate},
           block.rows,
           length};
-      kernel(tile);
-      Scatter(tile.operands[kOut], part(kOut), block.rows, length);
+      // A streamed tile waits in scratch, and leaves while the next is made.
+      if (streams) tile.operands[kOut].data = worker.scratch() + (turn ^= 1) * kStagingBytes;
+      kernel(tile, streamer);
+      if (!streams) return Scatter(tile.operands[kOut], part(kOut), block.rows, length);
+      streamer.Finish();
+      streamer.Start(tile.operands[kOut].data, part(kOut).data, length * size);
     });
+    streamer.Finish();
+    if (streams) hwy::FlushStream();
   });
 }
 

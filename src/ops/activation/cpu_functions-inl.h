@@ -30,46 +30,74 @@ struct TailForF32 {  // 7e-7
       -0.0154989809F, 0.155676857F, -0.141938746F, 0.0359178968F};
 };
 
+template <class T>
+using ExpForRoots =
+    std::conditional_t<std::is_same_v<T, BF16>, ExpFor16Bits,
+                       std::conditional_t<std::is_same_v<T, F16>, ExpForSquaredF16, ExpForF32>>;
+
+template <class T>
+HWY_INLINE FloatVector Reciprocal(FloatVector v) {
+  // AVX-512's estimate has 14 bits.
+  if (sizeof(T) == 2 && HWY_TARGET <= HWY_AVX3) return hn::ApproximateReciprocal(v);
+  return hn::Div(hn::Set(Floats(), 1), v);
+}
+
 // Replaces each x with f(x) * up. A negative x's weight holds a tiny exponential, which is applied
 // as two square roots, one to each factor, so that it does not vanish where the product would not.
-template <ActivationParams::Function kFunction, class T, size_t kCount>
+template <ActivationParams::Function kFunction, class T, bool kGated, size_t kCount>
 HWY_INLINE void Activate(FloatVector (&x)[kCount], const FloatVector (&up)[kCount]) {
   using enum ActivationParams::Function;
+  using Tail = std::conditional_t<sizeof(T) == 2, TailFor16Bits, TailForF32>;
   const Floats d;
   const auto one = hn::Set(d, 1);
+  const auto each = [](const auto& step) FERRULE_INLINE {
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < kCount; ++i) step(i);
+  };
   FloatVector root[kCount];
-  for (size_t i = 0; i < kCount; ++i) {
-    if constexpr (kFunction == kSilu) {
-      root[i] = hn::Mul(hn::Abs(x[i]), hn::Set(d, -0.5F));
-    } else if constexpr (kFunction == kGeluTanh) {
-      constexpr double kGain = -std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-      root[i] = hn::Mul(hn::Abs(x[i]), hn::MulAdd(hn::Mul(x[i], x[i]),
-                                                  hn::Set(d, static_cast<float>(kGain * 0.044715)),
-                                                  hn::Set(d, static_cast<float>(kGain))));
-    } else {
+  FloatVector weight[kCount];  // Less the roots, where x is negative.
+  if constexpr (kFunction == kSilu) {
+    each([&](size_t i) FERRULE_INLINE { root[i] = hn::Mul(hn::Abs(x[i]), hn::Set(d, -0.5F)); });
+  } else if constexpr (kFunction == kGeluTanh) {
+    constexpr double kGain = -std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    const auto linear = hn::Set(d, static_cast<float>(kGain));
+    const auto cubic = hn::Set(d, static_cast<float>(kGain * 0.044715));
+    each([&](size_t i) FERRULE_INLINE {
+      root[i] = hn::Mul(hn::Abs(x[i]), hn::MulAdd(hn::Mul(x[i], x[i]), cubic, linear));
+    });
+  } else {
+    FloatVector t[kCount];
+    each([&](size_t i) FERRULE_INLINE {
+      t[i] = Reciprocal<T>(hn::MulAdd(hn::Abs(x[i]), hn::Set(d, Tail::kSlope), one));
+      weight[i] = hn::Set(d, Tail::kCoefficients.back());
       root[i] = hn::Mul(hn::Mul(x[i], hn::Set(d, -0.25F)), x[i]);
+    });
+    HWY_UNROLL(8)
+    for (size_t term = Tail::kCoefficients.size() - 1; term > 0; --term) {
+      each([&](size_t i) FERRULE_INLINE {
+        weight[i] = hn::MulAdd(weight[i], t[i], hn::Set(d, Tail::kCoefficients[term - 1]));
+      });
     }
+    each([&](size_t i) FERRULE_INLINE { weight[i] = hn::Mul(weight[i], t[i]); });
   }
-  ExpOfNonPositive<ExpFor<T>>(d, root);
-  for (size_t i = 0; i < kCount; ++i) {
-    const auto negative = hn::Lt(x[i], hn::Zero(d));
-    const auto other = hn::MaskedMulOr(up[i], negative, up[i], root[i]);
+  ExpOfNonPositive<ExpForRoots<T>>(d, root);
+  each([&](size_t i) FERRULE_INLINE {
     if constexpr (kFunction == kGelu) {
-      using Tail = std::conditional_t<sizeof(T) == 2, TailFor16Bits, TailForF32>;
-      const auto t = hn::Div(one, hn::MulAdd(hn::Abs(x[i]), hn::Set(d, Tail::kSlope), one));
-      auto series = hn::Set(d, Tail::kCoefficients.back());
-      HWY_UNROLL(8)
-      for (size_t term = Tail::kCoefficients.size() - 1; term > 0; --term) {
-        series = hn::MulAdd(series, t, hn::Set(d, Tail::kCoefficients[term - 1]));
-      }
-      const auto part = hn::Mul(hn::Mul(t, root[i]), series);
-      x[i] = hn::Mul(
-          hn::Mul(x[i], hn::IfThenElse(negative, part, hn::NegMulAdd(part, root[i], one))), other);
+      weight[i] = hn::Mul(weight[i], root[i]);
     } else {
-      const auto scaled = hn::MaskedMulOr(x[i], negative, x[i], root[i]);
-      x[i] = hn::Mul(hn::Div(scaled, hn::MulAdd(root[i], root[i], one)), other);
+      weight[i] = Reciprocal<T>(hn::MulAdd(root[i], root[i], one));
     }
-  }
+  });
+  each([&](size_t i) FERRULE_INLINE {
+    const auto negative = hn::Lt(x[i], hn::Zero(d));
+    const auto rooted = [&](FloatVector v)
+                            FERRULE_INLINE { return hn::MaskedMulOr(v, negative, v, root[i]); };
+    const auto factor = kFunction == kGelu ? hn::IfThenElse(negative, weight[i],
+                                                            hn::NegMulAdd(weight[i], root[i], one))
+                                           : rooted(weight[i]);
+    const auto product = hn::Mul(x[i], factor);
+    x[i] = kGated ? hn::Mul(product, rooted(up[i])) : rooted(product);
+  });
 }
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE

@@ -121,10 +121,10 @@ HWY_NOINLINE void WriteGradients(const NormTile tile, const NormStatistics<T, kC
 // A worker's scratch, and the way between a tile's operands and its dense rows.
 class NormTiles {
  public:
-  explicit NormTiles(const NormParams& params)
+  NormTiles(const NormParams& params, int64_t fewest_rows)
       : params_(params),
         pitch_(RoundUp(params.length, kSumsMultiple)),
-        most_rows_(std::min(std::clamp(kTileElements / pitch_, kFewestRows, kMostNormRows),
+        most_rows_(std::min(std::clamp(kTileElements / pitch_, fewest_rows, kMostNormRows),
                             std::max<int64_t>(params.rows.count, 1))),
         columns_(layout_.Add<float>(2 * pitch_)) {
     for (int role = 0; role < kRoles; ++role) {
@@ -187,7 +187,6 @@ class NormTiles {
 
  private:
   static constexpr int64_t kTileElements = 4096;
-  static constexpr int64_t kFewestRows = 4;
 
   void HoldColumns(const Operand& operand, float if_absent, float* to) const {
     if (operand.data == nullptr) return void(std::fill_n(to, pitch_, if_absent));
@@ -203,7 +202,7 @@ class NormTiles {
 };
 
 void Norm(const Context& context, const NormParams& params) {
-  NormTiles tiles(params);
+  NormTiles tiles(params, /*fewest_rows=*/1);
   const RowBlocks<kRoles> blocks(params.rows, tiles.most_rows());
   const int64_t* row_strides = params.rows.inner().strides;
   Team team(context, {.items = blocks.count(),
@@ -221,7 +220,7 @@ void Norm(const Context& context, const NormParams& params) {
 }
 
 void NormBackward(const Context& context, const NormBackwardParams& params) {
-  NormTiles tiles(params.norm);
+  NormTiles tiles(params.norm, /*fewest_rows=*/4);  // They share each update of the sums.
   // The kernel makes these sums whether or not they are wanted, as they cost little.
   const NormBackwardParams::Sums* targets[] = {&params.grad_weight, &params.grad_bias};
   RowSums<kRoles, float> sums(params.grad_weight, {targets, params.norm.centres ? 2U : 1U}, kX,
