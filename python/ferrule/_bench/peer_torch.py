@@ -150,7 +150,7 @@ def rms_norm_backward(
     inputs = [as_tensor(array).detach().requires_grad_() for array in (x, weight)]
     if "grad_bias" in targets:
         inputs.append(torch.zeros_like(inputs[1], requires_grad=True))
-    result = plain_norm(*inputs, eps=eps)  # type: ignore[misc]
+    result = plain_norm(*inputs, eps=eps)  # type: ignore[arg-type, misc]
     run = partial(torch.autograd.grad, result, inputs, as_tensor(grad_out), retain_graph=True)
 
     def fill_targets() -> None:

@@ -20,7 +20,7 @@ namespace ferrule::cpu::HWY_NAMESPACE {
 template <class T>
 class FewRowAttention {
  public:
-  static constexpr int64_t kKeys = 32;
+  static constexpr int64_t kKeys = 64;
 
   FewRowAttention(const AttentionParams& params, int64_t most_rows)
       : params_(params),
@@ -86,12 +86,12 @@ class FewRowAttention {
       });
       for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
         const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
-        const auto after = [&](int64_t key) FERRULE_INLINE {
-          return values_ahead.Follows(head)
-                     ? values_ahead.At(tile.value_starts, head + 1, key)
-                     : keys_ahead.At(next.key_starts, values_ahead.Wrapped(head), key);
-        };
-        const RowsAhead ahead[] = {after(0), after(kRun)};
+        RowsAhead ahead[kKeys / kRun];
+        for (int64_t key = 0; key < kKeys; key += kRun) {
+          ahead[key / kRun] = values_ahead.Follows(head)
+                                  ? values_ahead.At(tile.value_starts, head + 1, key)
+                                  : keys_ahead.At(next.key_starts, values_ahead.Wrapped(head), key);
+        }
         InEvenPasses<kTileRows>(rows, [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
           AddValues<some>(scores + (first + row) * kKeys, values, ahead, count,
                           sums + (first + row) * value_pitch_);

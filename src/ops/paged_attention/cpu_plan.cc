@@ -11,7 +11,7 @@ constexpr int64_t kPartsWanted = 16;
 // A shorter part would not repay setting up its rows and merging them.
 constexpr int64_t kFewestKeysForFewRows = 256;
 constexpr int64_t kFewestKeysForManyRows = 1024;
-constexpr int64_t kKeysMultiple = 32;
+constexpr int64_t kKeysMultiple = 64;
 // Heads that are neighbours in a page are read together, up to this many bytes of each token.
 constexpr int64_t kBytesAtOnce = 16384;
 

@@ -16,7 +16,7 @@
 namespace ferrule::cpu {
 
 // Up to this many rows would leave most lanes of a panel idle, and take dot products instead.
-inline constexpr int64_t kMostFewRows = 12;
+inline constexpr int64_t kMostFewRows = 24;
 inline constexpr int64_t kMostTaskRows = 256;
 inline constexpr int64_t kMostTaskHeads = 32;
 
