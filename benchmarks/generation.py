@@ -1,6 +1,6 @@
-"""examples/generate.py's model in bf16, beside llama.cpp and the read limit. Prints a Markdown table.
+"""examples/generate.py's model in bf16, beside llama.cpp and the read limit.
 
-Contenders take turns, and a figure is the median of the rounds, in tokens a second.
+Contenders take turns, and a figure is the median of the rounds. Prints a Markdown table.
 """
 
 import argparse

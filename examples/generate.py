@@ -72,9 +72,9 @@ class Batch:
             ferrule.silu_and_mul(gate_up, out=gated)
             ferrule.linear(gated, layer.down, layer.down_bias, out=x)
 
-        x, residual = x[starts[1:] - 1], residual[starts[1:] - 1]
-        ferrule.fused_add_rms_norm(x, residual, model.final_norm, model.eps)
-        return ferrule.linear(x, model.head)
+        last: Array = x[starts[1:] - 1]
+        ferrule.fused_add_rms_norm(last, residual[starts[1:] - 1], model.final_norm, model.eps)
+        return ferrule.linear(last, model.head)
 
 
 def generate(

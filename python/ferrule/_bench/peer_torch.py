@@ -185,7 +185,7 @@ def gelu_and_mul(x: Array, out: Array, **options: str) -> Iterator[Contender]:
 
 def gelu(x: Array, out: Array, **options: str) -> Iterator[Contender]:
     yield Contender(
-        "torch", partial(torch._C._nn.gelu, as_tensor(x), out=as_tensor(out), **options)
+        "torch", partial(torch.ops.aten.gelu.out, as_tensor(x), out=as_tensor(out), **options)
     )
 
 

@@ -68,10 +68,10 @@ def _cases(name: str) -> Iterator[Case]:
             yield case((3, 11, 37), dtype, x=x, out=out)
         for up in (1, -0.3, 1e4 if dtype == "f16" else 1e20)[: 1 if name == "gelu" else 3]:
             yield Case(_every_value, name, dtype, up, **options)
-        for shape, x in product(
+        for shape, layout in product(
             [(2, 4096), (3, 4097), (70, 300), (20001,)], ("dense", "transposed", "stepped")
         ):
-            yield case(shape, dtype, x=x, out=outs[-1])
+            yield case(shape, dtype, x=layout, out=outs[-1])
     if name == "silu_and_mul":  # Large enough for streaming stores.
         yield Case(_arguments, name, (1120, 5001), "f32", out="padded")
     for length in range(1, 1101):

@@ -140,7 +140,7 @@ def _arguments(
             values = arena.rng.standard_normal((len(keys), *side.shape[2:]), np.float32)
             bits(side)[row[page], offset] = bits(values.astype(DTYPES[stored]))
     rows = (sum(counts) + padding, heads[0])
-    arguments = {
+    arguments: Arguments = {
         "query": arena.normal((*rows, dim), dtype, query, scale=1),
         "key_cache": caches[0],
         "value_cache": caches[1],
@@ -208,7 +208,7 @@ def _cases() -> Iterator[Case]:
         for causal, window, softcap, alibi in product(
             (True, False), (None, 1, 19, 100), (None, 1.5), (False, True)
         ):
-            options = {"causal": causal, "window": window, "softcap": softcap, "alibi": alibi}
+            options: Any = {"causal": causal, "window": window, "softcap": softcap, "alibi": alibi}
             yield Case(*mixed, padding=2, return_lse=True, **options)
         for scale in (0.0, -0.2, 0.05):
             yield Case(*mixed, scale=scale, softcap=50.0)

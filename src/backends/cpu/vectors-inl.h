@@ -280,6 +280,17 @@ struct Span {
                end - from);
   }
 
+  // For element-wise work.
+  template <class T>
+  HWY_INLINE VectorPair<D> LoadInAnyOrder(const T* row) const {
+    return kWhole ? LoadUnordered(D(), row + begin) : Load(row);
+  }
+
+  template <class T>
+  HWY_INLINE void StoreInThatOrder(VectorPair<D> pair, T* row) const {
+    kWhole ? StoreUnordered(D(), pair, row + begin) : Store(pair, row);
+  }
+
   HWY_INLINE VectorPair<D> ZeroPastEnd(VectorPair<D> pair) const {
     if (kWhole) return pair;
     return {hn::IfThenElseZero(hn::FirstN(D(), end - begin), pair.low),

@@ -47,8 +47,8 @@ HWY_NOINLINE void ActivateTile(const Tile& tile, Streamer& earlier) {
       const auto load = [&](auto span) FERRULE_INLINE {
         span.template Prefetch<T>(reinterpret_cast<uintptr_t>(gates) + kAhead);
         if (kGated) span.template Prefetch<T>(reinterpret_cast<uintptr_t>(ups) + kAhead);
-        const auto gate = span.Load(gates);
-        const auto other = kGated ? span.Load(ups) : VectorPair<Floats>{one, one};
+        const auto gate = span.LoadInAnyOrder(gates);
+        const auto other = kGated ? span.LoadInAnyOrder(ups) : VectorPair<Floats>{one, one};
         x[i] = gate.low;
         up[i++] = other.low;
         x[i] = gate.high;
@@ -57,7 +57,7 @@ HWY_NOINLINE void ActivateTile(const Tile& tile, Streamer& earlier) {
       (load(spans), ...);
       Activate<kFunction, T, kGated>(x, up);
       i = 0;
-      ((spans.Store({x[i], x[i + 1]}, out), i += 2), ...);
+      ((spans.StoreInThatOrder({x[i], x[i + 1]}, out), i += 2), ...);
     };
     // Several spans at once, since each is one long chain of steps.
     using Whole = Span<Floats, true>;

@@ -61,43 +61,51 @@ class FewRowAttention {
     const PageOrder keys_ahead(params_, params_.keys, task);
     const PageOrder values_ahead(params_, params_.values, task);
     Dense dense(params_, staging_.In(scratch));
-    ForEachTile<kKeys>(params_, task, [&](const auto& tile, const auto& next) FERRULE_INLINE {
-      const int64_t count = tile.keys.size();
-      const bool adjusts = count < kKeys || scoring_.Changes(tile.keys, states[0].position,
-                                                             states[rows - 1].position);
-      for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
-        const RowList keys = dense.Of(params_.keys, tile.Keys(params_, head), count);
-        for (int64_t key = 0; key < count; key += kFloats) {
-          TakeDots<T>(
-              {.words = queries + first * query_pitch_,
-               .pitch = query_pitch_,
-               .rows = rows,
-               .depth = query_pitch_ * kPerWord<T>,
-               .many = keys.From(key),
-               .ahead = keys_ahead.Follows(head)
-                            ? keys_ahead.At(tile.key_starts, head + 1, key)
-                            : values_ahead.At(tile.value_starts, keys_ahead.Wrapped(head), key),
-               .sums = scores + first * kKeys + key,
-               .sums_pitch = kKeys});
-        }
-        for (int64_t row = first; row < first + rows; ++row) {
-          Weigh(tile.keys, adjusts, states[row], scores + row * kKeys, sums + row * value_pitch_);
-        }
-      });
-      for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
-        const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
-        RowsAhead ahead[kKeys / kRun];
-        for (int64_t key = 0; key < kKeys; key += kRun) {
-          ahead[key / kRun] = values_ahead.Follows(head)
-                                  ? values_ahead.At(tile.value_starts, head + 1, key)
-                                  : keys_ahead.At(next.key_starts, values_ahead.Wrapped(head), key);
-        }
-        InEvenPasses<kTileRows>(rows, [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
-          AddValues<some>(scores + (first + row) * kKeys, values, ahead, count,
-                          sums + (first + row) * value_pitch_);
+    ForEachTile<kKeys>(
+        params_, task, KeysAtOnce(), [&](const auto& tile, const auto& next) FERRULE_INLINE {
+          const int64_t count = tile.keys.size();
+          const bool adjusts =
+              count % (kKeys / 2) != 0 ||
+              scoring_.Changes(tile.keys, states[0].position, states[rows - 1].position);
+          for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
+            const RowList keys = dense.Of(params_.keys, tile.Keys(params_, head), count);
+            for (int64_t key = 0; key < count; key += kFloats) {
+              TakeDots<T>(
+                  {.words = queries + first * query_pitch_,
+                   .pitch = query_pitch_,
+                   .rows = rows,
+                   .depth = query_pitch_ * kPerWord<T>,
+                   .many = keys.From(key),
+                   .ahead = keys_ahead.Follows(head)
+                                ? keys_ahead.At(tile.key_starts, head + 1, key)
+                                : values_ahead.At(tile.value_starts, keys_ahead.Wrapped(head), key),
+                   .sums = scores + first * kKeys + key,
+                   .sums_pitch = kKeys});
+            }
+            for (int64_t row = first; row < first + rows; ++row) {
+              WithCount<2>(CeilDiv(count, kKeys / 2), [&](auto halves) FERRULE_INLINE {
+                Weigh<halves * kKeys / 2 / kFloats>(tile.keys, adjusts, states[row],
+                                                    scores + row * kKeys,
+                                                    sums + row * value_pitch_);
+              });
+            }
+          });
+          for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
+            const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
+            RowsAhead ahead[kKeys / kRun];
+            for (int64_t key = 0; key < kKeys; key += kRun) {
+              ahead[key / kRun] =
+                  values_ahead.Follows(head)
+                      ? values_ahead.At(tile.value_starts, head + 1, key)
+                      : keys_ahead.At(next.key_starts, values_ahead.Wrapped(head), key);
+            }
+            InEvenPasses<kTileRows>(rows,
+                                    [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
+                                      AddValues<some>(scores + (first + row) * kKeys, values, ahead,
+                                                      count, sums + (first + row) * value_pitch_);
+                                    });
+          });
         });
-      });
-    });
 
     for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
       for (int64_t i = 0; i < rows; ++i) {
@@ -155,11 +163,18 @@ class FewRowAttention {
     int64_t position;
   };
 
+  // Fewer where tokens are large, so that what is prefetched is still in the cache when it is read.
+  int64_t KeysAtOnce() const {
+    const int64_t token_bytes = params_.keys.heads * params_.keys.dim * SizeOf(params_.cache_dtype);
+    if (token_bytes <= 1024) return kKeys;
+    return token_bytes <= 2048 ? kKeys / 2 : kRun;
+  }
+
   // Replaces a row's dot products with the words of their weights.
+  template <int kVectors>
   HWY_INLINE void Weigh(Interval keys, bool adjusts, State& state, float* scores,
                         float* sums) const {
     const Floats d;
-    constexpr int kVectors = kKeys / kFloats;
     FloatVector x[kVectors];
     auto largest = hn::Set(d, kHidden);
     for (int v = 0; v < kVectors; ++v) {

@@ -46,18 +46,21 @@ class ManyRowAttention {
     for (int64_t index = 0; index < panels; ++index)
       Start(task, PanelAt(task, index, scratch), scratch);
     Dense dense(params_, staging_.In(scratch));
-    ForEachTile<kKeys>(params_, task, [&](const auto& tile, const auto& next) FERRULE_INLINE {
-      const int64_t count = tile.keys.size();
-      StageKeys(dense.Of(params_.keys, tile.Keys(params_, head), count), count, keys_.In(scratch));
-      StageValues(dense.Of(params_.values, tile.Values(params_, head), count), count,
-                  values_.In(scratch));
-      const int64_t size = SizeOf(params_.cache_dtype);
-      Upcoming upcoming[] = {
-          Upcoming::Of(next.Keys(params_, head), next.keys.size(), params_.keys.dim * size),
-          Upcoming::Of(next.Values(params_, head), next.keys.size(), params_.values.dim * size)};
-      for (int64_t index = 0; index < panels; ++index)
-        Attend(task, PanelAt(task, index, scratch), tile.keys, upcoming, scratch);
-    });
+    ForEachTile<kKeys>(
+        params_, task, kKeys, [&](const auto& tile, const auto& next) FERRULE_INLINE {
+          const int64_t count = tile.keys.size();
+          StageKeys(dense.Of(params_.keys, tile.Keys(params_, head), count), count,
+                    keys_.In(scratch));
+          StageValues(dense.Of(params_.values, tile.Values(params_, head), count), count,
+                      values_.In(scratch));
+          const int64_t size = SizeOf(params_.cache_dtype);
+          Upcoming upcoming[] = {
+              Upcoming::Of(next.Keys(params_, head), next.keys.size(), params_.keys.dim * size),
+              Upcoming::Of(next.Values(params_, head), next.keys.size(),
+                           params_.values.dim * size)};
+          for (int64_t index = 0; index < panels; ++index)
+            Attend(task, PanelAt(task, index, scratch), tile.keys, upcoming, scratch);
+        });
     for (int64_t index = 0; index < panels; ++index)
       Finish(head, PanelAt(task, index, scratch), results, scratch);
   }

@@ -21,8 +21,8 @@ namespace ferrule::cpu::HWY_NAMESPACE {
 // that the sequence does not see is ever read.
 template <int64_t kKeys>
 struct CacheTile {
-  void Locate(const AttentionParams& params, int64_t sequence, Interval wanted) {
-    keys = wanted.Within({wanted.begin, (wanted.begin / kKeys + 1) * kKeys});
+  void Locate(const AttentionParams& params, int64_t sequence, Interval wanted, int64_t most) {
+    keys = wanted.Within({wanted.begin, (wanted.begin / most + 1) * most});
     const int64_t size = SizeOf(params.cache_dtype);
     const int64_t key_step = params.keys.slot_stride * size;
     const int64_t value_step = params.values.slot_stride * size;
@@ -60,16 +60,17 @@ struct CacheTile {
 // the end of the sequence it is the same tile.
 template <int64_t kKeys, class Visit>
 HWY_INLINE void ForEachTile(const AttentionParams& params, const AttentionTask& task,
-                            const Visit& visit) {
+                            int64_t keys_at_once, const Visit& visit) {
   if (task.keys.size() == 0) return;
   const int64_t end = task.sequence.KeysOf(params, task.rows).end;
   CacheTile<kKeys> tiles[2];
-  tiles[0].Locate(params, task.sequence.index, task.keys);
+  tiles[0].Locate(params, task.sequence.index, task.keys, keys_at_once);
   for (int turn = 0;; turn ^= 1) {
     const int64_t next = tiles[turn].keys.end;
     const bool is_last = next == task.keys.end;
     if (next < end)
-      tiles[turn ^ 1].Locate(params, task.sequence.index, {next, is_last ? end : task.keys.end});
+      tiles[turn ^ 1].Locate(params, task.sequence.index, {next, is_last ? end : task.keys.end},
+                             keys_at_once);
     visit(tiles[turn], tiles[next < end ? turn ^ 1 : turn]);
     if (is_last) return;
   }
