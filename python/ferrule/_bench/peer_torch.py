@@ -147,6 +147,8 @@ def rms_norm_backward(
     grad_out: Array, x: Array, weight: Array, eps: float, out: Array, **targets: Array
 ) -> Iterator[Contender]:
     """Through autograd, which keeps the forward call's statistics and allocates its results."""
+    if isinstance(x, torch.Tensor):  # On a device. A graph cannot capture a backward pass alone.
+        return
     inputs = [as_tensor(array).detach().requires_grad_() for array in (x, weight)]
     if "grad_bias" in targets:
         inputs.append(torch.zeros_like(inputs[1], requires_grad=True))

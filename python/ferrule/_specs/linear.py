@@ -77,6 +77,8 @@ def _cases() -> Iterator[Case]:
         count, dtype = (3, 26)[size // 3 % 2], DATA_TYPES[size % 3]
         yield Case(_arguments, (count,), 5, size, dtype)
         yield Case(_arguments, (count,), size, 6, dtype)
+    for index, depth in enumerate(range(1100, 30000, 421)):  # Sums are cut into slices.
+        yield Case(_arguments, ((7, 25)[index % 2],), 3, depth, DATA_TYPES[index % 3])
     for shape, columns in [((0,), 3), ((3,), 0), ((70000,), 2), ((70000, 1), 2), ((1,), 70000)]:
         yield Case(_arguments, shape, columns, 2, "bf16")
 

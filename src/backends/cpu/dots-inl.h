@@ -129,7 +129,7 @@ HWY_NOINLINE void DotRows(const Dots& dots, int64_t first_row, int64_t pass, int
 // Calls visit(first, count, pass, passes), with a constant count, to cover rows in even passes.
 template <int kMost, class Visit>
 HWY_INLINE void InEvenPasses(int64_t rows, const Visit& visit) {
-  const int64_t passes = CeilDiv<int64_t>(rows, kMost);
+  const auto passes = CeilDiv<int64_t>(rows, kMost);
   for (int64_t first = 0, pass = 0; pass < passes; ++pass) {
     const int64_t count = pass + 1 == passes ? rows - first : CeilDiv(rows - first, passes - pass);
     WithCount<kMost>(count,

@@ -102,7 +102,7 @@ HWY_NOINLINE void MultiplyTile(const Product& product, int64_t first_row, Upcomi
   }
   next.lines_left -= fetching;
   upcoming = next;
-  for (const float* end = product.panel + product.depth * kPanelWidth; panel != end;) step();
+  for (int64_t i = fetching; i < product.depth; ++i) step();
 
   const int64_t pitch = product.sums_pitch;
   float* sums = product.sums + first_row * pitch;

@@ -36,7 +36,9 @@ void Activate(const Backend& backend, const Context& context, const ferrule_tens
   const auto stride = [&](int index) {
     return all.inner().length == 1 ? 1 : all.inner().strides[index];
   };
-  ActivationParams params = {.length = all.inner().length, .function = function};
+  ActivationParams params;
+  params.length = all.inner().length;
+  params.function = function;
   params.operands[kOut] = {out.data, x.dtype, stride(kOut)};
   params.operands[kGate] = {x.data, x.dtype, stride(kGate)};
   if (gated) {

@@ -33,6 +33,12 @@ Matrix WeightOf(const LinearParams& params) {
   return cpu::RowOf(params.weight, 0, params.weight_row_stride);
 }
 
+// The length that cuts `depth` most evenly into slices of about `most` at most, in whole spans.
+int64_t SliceOf(int64_t depth, int64_t most) {
+  depth = std::max<int64_t>(depth, 1);
+  return RoundUp(CeilDiv(depth, CeilDiv(depth, most)), 2 * kFloats);
+}
+
 // Some of the result's columns, and their bias.
 template <class T>
 class Columns {
@@ -94,10 +100,10 @@ class FewRows {
         words_(layout_.Add<float>(params.rows.count * Pitch(params))),
         staging_(layout_.Add<T>(params.weight.stride == 1 ? 0 : kWidth * params.depth)) {
     const int64_t most = std::max<int64_t>(kSliceWords / params.rows.count, 256) * kPerWord<T>;
-    slice_ = RoundUp(CeilDiv(params.depth, std::max<int64_t>(CeilDiv(params.depth, most), 1)),
-                     2 * kFloats);
-    rows_ahead_ =
-        params.rows.count > kMostDotRows ? kFloats : 4 + 4096 / (params.depth * sizeof(T) + 1);
+    slice_ = SliceOf(params.depth, most);
+    rows_ahead_ = params.rows.count > kMostDotRows
+                      ? kFloats
+                      : 4 + kBytesAhead / (params.depth * sizeof(T) + 1);
   }
 
   Job job() const {
@@ -117,9 +123,9 @@ class FewRows {
 
  private:
   static constexpr int64_t kWidth = 16;
-  // Of all of x's rows at once, so that they stay in the first-level cache and only weights miss
-  // it.
+  // Of x at once, so that it stays in the first-level cache and only weights miss that.
   static constexpr int64_t kSliceWords = 6144;
+  static constexpr int64_t kBytesAhead = 4096;  // Past the rows of the tile in hand.
 
   // The extra line keeps rows of a power-of-two length out of each other's cache sets.
   static int64_t Pitch(const LinearParams& params) {
@@ -155,6 +161,7 @@ class FewRows {
     columns.Write(0, rows, sums, kWidth);
   }
 
+  // What follows a row: later rows of its slice, the next slice, or the next item's first.
   RowsAhead After(const Matrix& weight, int64_t row, int64_t begin) const {
     const int64_t row_bytes = weight.row_stride * sizeof(T);
     const bool is_sliced = slice_ < params_.depth;
@@ -166,9 +173,9 @@ class FewRows {
             !is_sliced && weight.row_stride == params_.depth};
   }
 
-  int64_t slice_;
-  int64_t rows_ahead_;
   const LinearParams& params_;
+  int64_t slice_;  // Of depth, in elements.
+  int64_t rows_ahead_;
   ScratchLayout layout_;
   ScratchLayout::Array<float> words_;
   ScratchLayout::Array<T> staging_;
@@ -179,15 +186,9 @@ class ManyRows {
  public:
   ManyRows(const Context& context, const LinearParams& params)
       : params_(params),
-        slices_(std::max<int64_t>(CeilDiv(params.depth, kMostWords * kPerWord<T>), 1)),
-        slice_(RoundUp(CeilDiv(params.depth, slices_), 2 * kFloats)),
-        reads_x_in_place_(std::is_same_v<T, Factor<T>> && params.x.stride == 1 &&
-                          params.rows.rank == 1 && !kPaired<T>) {
-    if constexpr (kPaired<T>) {
-      reads_x_in_place_ = params.x.stride == 1 && params.rows.rank == 1 && params.depth % 2 == 0 &&
-                          params.rows.inner().strides[kX] % 2 == 0 &&
-                          reinterpret_cast<uintptr_t>(params.x.data) % sizeof(float) == 0;
-    }
+        slice_(SliceOf(params.depth, kMostWords * kPerWord<T>)),
+        slices_(std::max<int64_t>(CeilDiv(params.depth, slice_), 1)),
+        reads_x_in_place_(HoldsWords(params)) {
     ChooseBlocks(Team::SizeFor(context, {.items = params.rows.count * params.columns,
                                          .item_cost = params.depth / 128 + 1}));
     panels_ = layout_.Add<float>(width_ * WordPitch<T>(slice_));
@@ -219,6 +220,13 @@ class ManyRows {
   static constexpr int64_t kMostWords = 400;  // Of depth at once, so that panels stay in the cache.
 
   static constexpr int64_t kMostHeight = 528;
+
+  // Whether x's own rows are evenly spaced, whole words.
+  static bool HoldsWords(const LinearParams& params) {
+    return std::is_same_v<T, Factor<T>> && params.x.stride == 1 && params.rows.rank == 1 &&
+           params.depth % kPerWord<T> == 0 && params.rows.inner().strides[kX] % kPerWord<T> == 0 &&
+           reinterpret_cast<uintptr_t>(params.x.data) % sizeof(float) == 0;
+  }
 
   int64_t across() const { return CeilDiv(params_.columns, width_); }
   int64_t items() const { return across() * CeilDiv(params_.rows.count, height_); }
@@ -307,8 +315,8 @@ class ManyRows {
   }
 
   const LinearParams& params_;
-  int64_t slices_;
   int64_t slice_;  // Of depth, in elements.
+  int64_t slices_;
   bool reads_x_in_place_;
   int64_t height_ = 0;  // Of an item.
   int64_t width_ = 0;

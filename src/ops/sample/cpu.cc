@@ -153,9 +153,8 @@ class RowSampler {
   int64_t Find(Cut cut, uint64_t point, const Weighing& weighing) {
     int64_t block = 0;
     for (; point >= weights_[block]; ++block) point -= weights_[block];
-    int64_t ties = block < last_ties_.block    ? kBlockLogits
-                   : block == last_ties_.block ? last_ties_.count
-                                               : 0;
+    int64_t ties = block < last_ties_.block ? kBlockLogits : 0;
+    if (block == last_ties_.block) ties = last_ties_.count;
     const float* logits = Load(block).values;
     for (int64_t i = 0;; ++i) {
       if (logits[i] < cut.value || (logits[i] == cut.value && ties-- <= 0)) continue;

@@ -43,11 +43,12 @@ void Sample(const Backend& backend, const Context& context, const ferrule_sample
   RequireOwnMemory(out, {&logits, &temperature, &top_k, &top_p, &seed, &offset});
 
   const std::array views = {&out, &logits, &temperature, &top_k, &top_p, &seed, &offset};
-  SampleParams params = {.rows = OuterAxes(views, out.rank),
-                         .vocabulary = vocabulary,
-                         .given = {args.temperature, args.top_k, args.top_p == 0 ? 1 : args.top_p,
-                                   args.seed, args.offset},
-                         .has_own_seeds = seed.elements > 1};
+  SampleParams params;
+  params.rows = OuterAxes(views, out.rank);
+  params.vocabulary = vocabulary;
+  params.given = {args.temperature, args.top_k, args.top_p == 0 ? 1 : args.top_p, args.seed,
+                  args.offset};
+  params.has_own_seeds = seed.elements > 1;
   CheckSettings(params.given);
   if (out.elements == 0) return;
   for (int role = 0; role < kRoles; ++role) params.operands[role] = AlongRow(*views[role]);

@@ -7,6 +7,7 @@
 #define FERRULE_SOFTMAX_CPU_WORKER_INL_H_
 #endif
 
+#include <array>
 #include <optional>
 
 #include "ops/softmax/cpu_scores-inl.h"
@@ -174,10 +175,8 @@ class TileWorker {
     }
     Lane* partials = plan_.across ? nullptr : layout_.partials.In(scratch_);
     WithFloatingType(terms[0].dtype, [&]<class T>(T) FERRULE_INLINE {
-      const auto add = count == 1   ? AddTerms<1, T, Lane>
-                       : count == 2 ? AddTerms<2, T, Lane>
-                                    : AddTerms<3, T, Lane>;
-      add(terms, in_scratch(0), shape, partials);
+      const std::array add = {AddTerms<1, T, Lane>, AddTerms<2, T, Lane>, AddTerms<3, T, Lane>};
+      add[count - 1](terms, in_scratch(0), shape, partials);
     });
     return in_scratch(0);
   }
