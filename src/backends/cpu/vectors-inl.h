@@ -19,7 +19,12 @@
 #include "core/dtype.h"
 
 // For lambdas in inner loops. Left to itself GCC calls some, and deletes those that only prefetch.
+// Under sanitizers, the huge functions that result would take minutes to compile.
+#if HWY_IS_ASAN
+#define FERRULE_INLINE HWY_ATTR
+#else
 #define FERRULE_INLINE HWY_ATTR __attribute__((always_inline))
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {

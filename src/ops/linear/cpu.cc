@@ -33,6 +33,11 @@ Matrix WeightOf(const LinearParams& params) {
   return cpu::RowOf(params.weight, 0, params.weight_row_stride);
 }
 
+// As the transpose of an [in, out] matrix has. Such a weight is nearly a panel already.
+bool HasDenseColumns(const LinearParams& params) {
+  return params.weight.stride != 1 && params.weight_row_stride == 1;
+}
+
 // The length that cuts `depth` most evenly into slices of about `most` at most, in whole spans.
 int64_t SliceOf(int64_t depth, int64_t most) {
   depth = std::max<int64_t>(depth, 1);
@@ -89,6 +94,7 @@ class FewRows {
 
   static bool Suits(const LinearParams& params) {
     constexpr int64_t kWordsInCache = 1 << 16;
+    if (HasDenseColumns(params)) return false;
     const int64_t rows = params.rows.count;
     // Adding up the lanes of a dot product costs as much as a few steps of it.
     const bool is_deep = params.depth >= rows * kFloats;
@@ -235,6 +241,9 @@ class ManyRows {
   // narrow one fetches x for few columns.
   void ChooseBlocks(int64_t threads) {
     const int64_t rows = params_.rows.count;
+    // A narrow block of dense columns also reads the weight in short pieces.
+    const double narrowness = (reads_x_in_place_ ? 4.0 : 12.0) +
+                              (HasDenseColumns(params_) ? 1024.0 / static_cast<double>(rows) : 0);
     double least = std::numeric_limits<double>::infinity();
     for (int64_t blocks = CeilDiv(rows, kMostHeight); blocks <= CeilDiv(rows, kMostHeight) * 8;
          blocks *= 2) {
@@ -244,8 +253,8 @@ class ManyRows {
            width += kPanelWidth) {
         const int64_t items = CeilDiv(rows, height) * CeilDiv(params_.columns, width);
         const double idle = static_cast<double>(threads - 1) / static_cast<double>(items);
-        const double waste = idle + 14.0 / static_cast<double>(height) +
-                             (reads_x_in_place_ ? 4.0 : 12.0) / static_cast<double>(width);
+        const double waste =
+            idle + 14.0 / static_cast<double>(height) + narrowness / static_cast<double>(width);
         if (waste >= least) continue;
         least = waste;
         height_ = height;
@@ -255,13 +264,36 @@ class ManyRows {
   }
 
   void Pack(const Columns<T>& columns, int64_t begin, int64_t length, std::byte* scratch) const {
-    for (int64_t first = 0; first < columns.count; first += kFloats) {
+    const int64_t copied =
+        HasDenseColumns(params_) ? columns.count / (2 * kFloats) * 2 * kFloats : 0;
+    if (copied > 0)
+      CopyColumns(WeightOf(params_).At(columns.first, begin), copied, length, scratch);
+    for (int64_t first = copied; first < columns.count; first += kFloats) {
       const int64_t count = std::min(kFloats, columns.count - first);
       const Matrix weight = Gather(WeightOf(params_).At(columns.first + first, begin), count,
                                    length, reinterpret_cast<std::byte*>(staging_.In(scratch)));
       const std::byte* starts[kFloats];
       PackColumns<T>(ListRows(weight, count, kFloats, starts), length,
                      PanelAt(first, scratch) + first % kPanelWidth);
+    }
+  }
+
+  void CopyColumns(const Matrix& weight, int64_t count, int64_t length, std::byte* scratch) const {
+    constexpr int64_t kStepsAhead = 16;
+    static constexpr T kZeros[kMostColumns] = {};
+    for (int64_t step = 0; step < length; step += kPerWord<T>) {
+      const T* first = weight.At(0, step).Row<const T>(0);
+      const T* rows[] = {first, step + 1 < length ? first + weight.stride : kZeros};
+      for (int64_t i = 0; i < kPerWord<T>; ++i) {
+        PrefetchBytes(
+            reinterpret_cast<uintptr_t>(first) + (kStepsAhead + i) * weight.stride * sizeof(T),
+            count * sizeof(T));
+      }
+      for (int64_t column = 0; column < count; column += 2 * kFloats) {
+        StorePair(
+            Floats(), LoadColumnWords(rows, column),
+            PanelAt(column, scratch) + step / kPerWord<T> * kPanelWidth + column % kPanelWidth);
+      }
     }
   }
 

@@ -37,93 +37,41 @@ class FewRowAttention {
   int64_t bytes() const { return layout_.bytes(); }
 
   HWY_NOINLINE void Run(const AttentionTask& task, std::byte* scratch, Results<T>& results) const {
-    const int64_t rows = task.rows.size();
-    float* queries = queries_.In(scratch);
-    State* states = states_.In(scratch);
-    float* scores = scores_.In(scratch);
-    float* sums = sums_.In(scratch);
     const auto for_each_head = [&](const auto& visit) FERRULE_INLINE {
-      for (int64_t head = task.heads.begin; head < task.heads.end; ++head)
-        visit(head, (head - task.heads.begin) * rows);
-    };
-    for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
-      for (int64_t i = 0; i < rows; ++i) {
-        const int64_t row = task.rows.begin + i;
-        StageWords<T>(HeadOf(params_.query, params_.dtype, task.sequence, head, row),
-                      params_.keys.dim, queries + (first + i) * query_pitch_);
-        states[first + i] = {.scale = params_.scale * params_.keys.Scale(head),
-                             .slope = scoring_.SlopeOf(task.sequence, head, row),
-                             .position = task.sequence.PositionOf(row)};
+      for (int64_t head = task.heads.begin; head < task.heads.end; ++head) {
+        const int64_t first = (head - task.heads.begin) * task.rows.size();
+        visit(Group{head, task.rows.size(), queries_.In(scratch) + first * query_pitch_,
+                    states_.In(scratch) + first, scores_.In(scratch) + first * kKeys,
+                    sums_.In(scratch) + first * value_pitch_});
       }
-    });
-    std::fill_n(sums, task.heads.size() * rows * value_pitch_, 0);
-
-    const PageOrder keys_ahead(params_, params_.keys, task);
-    const PageOrder values_ahead(params_, params_.values, task);
-    Dense dense(params_, staging_.In(scratch));
-    ForEachTile<kKeys>(
-        params_, task, KeysAtOnce(), [&](const auto& tile, const auto& next) FERRULE_INLINE {
-          const int64_t count = tile.keys.size();
-          const bool adjusts =
-              count % (kKeys / 2) != 0 ||
-              scoring_.Changes(tile.keys, states[0].position, states[rows - 1].position);
-          for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
-            const RowList keys = dense.Of(params_.keys, tile.Keys(params_, head), count);
-            for (int64_t key = 0; key < count; key += kFloats) {
-              TakeDots<T>(
-                  {.words = queries + first * query_pitch_,
-                   .pitch = query_pitch_,
-                   .rows = rows,
-                   .depth = query_pitch_ * kPerWord<T>,
-                   .many = keys.From(key),
-                   .ahead = keys_ahead.Follows(head)
-                                ? keys_ahead.At(tile.key_starts, head + 1, key)
-                                : values_ahead.At(tile.value_starts, keys_ahead.Wrapped(head), key),
-                   .sums = scores + first * kKeys + key,
-                   .sums_pitch = kKeys});
-            }
-            for (int64_t row = first; row < first + rows; ++row) {
-              WithCount<2>(CeilDiv(count, kKeys / 2), [&](auto halves) FERRULE_INLINE {
-                Weigh<halves * kKeys / 2 / kFloats>(tile.keys, adjusts, states[row],
-                                                    scores + row * kKeys,
-                                                    sums + row * value_pitch_);
-              });
-            }
-          });
-          for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
-            const RowList values = dense.Of(params_.values, tile.Values(params_, head), count);
-            RowsAhead ahead[kKeys / kRun];
-            for (int64_t key = 0; key < kKeys; key += kRun) {
-              ahead[key / kRun] =
-                  values_ahead.Follows(head)
-                      ? values_ahead.At(tile.value_starts, head + 1, key)
-                      : keys_ahead.At(next.key_starts, values_ahead.Wrapped(head), key);
-            }
-            InEvenPasses<kTileRows>(rows,
-                                    [&](int64_t row, auto some, int64_t, int64_t) FERRULE_INLINE {
-                                      AddValues<some>(scores + (first + row) * kKeys, values, ahead,
-                                                      count, sums + (first + row) * value_pitch_);
-                                    });
-          });
-        });
-
-    for_each_head([&](int64_t head, int64_t first) FERRULE_INLINE {
-      for (int64_t i = 0; i < rows; ++i) {
-        const State& state = states[first + i];
-        results.Take(head, task.rows.begin + i,
-                     {sums + (first + i) * value_pitch_, state.largest,
-                      hn::ReduceSum(Floats(), hn::Load(Floats(), state.weights))});
+    };
+    for_each_head([&](const Group& group) FERRULE_INLINE { Start(task, group); });
+    Reader reader = {{params_, staging_.In(scratch)},
+                     {params_, params_.keys, task},
+                     {params_, params_.values, task}};
+    const auto attend = [&](const Tile& tile, const Tile& next) FERRULE_INLINE {
+      for_each_head([&](const Group& group) FERRULE_INLINE { ReadKeys(reader, tile, group); });
+      for_each_head([&](const Group& group)
+                        FERRULE_INLINE { ReadValues(reader, tile, next, group); });
+    };
+    ForEachTile<kKeys>(params_, task, KeysAtOnce(), attend);
+    for_each_head([&](const Group& group) FERRULE_INLINE {
+      for (int64_t i = 0; i < group.rows; ++i) {
+        const float weight = hn::ReduceSum(Floats(), hn::Load(Floats(), group.states[i].weights));
+        results.Take(group.head, task.rows.begin + i,
+                     {group.sums + i * value_pitch_, group.states[i].largest, weight});
       }
     });
   }
 
  private:
   using Dense = DenseRows<T, kKeys>;
+  using Tile = CacheTile<kKeys>;
 
   static constexpr int64_t kRun = 16;  // Keys that are taken to share a page, for prefetching.
 
   // What to prefetch for a head. If a run of keys is one piece of memory for all heads, each head
-  // fetches its share of that piece, whosever rows those are.
+  // fetches its share of that piece, whichever heads' rows those are.
   class PageOrder {
    public:
     PageOrder(const AttentionParams& params, const PagedCache& cache, const AttentionTask& task)
@@ -135,8 +83,7 @@ class FewRowAttention {
       is_gapless_ = row_stride_ == cache.dim * size_;
     }
 
-    // Whether the next head's rows are next. If not, those of the other cache are, for
-    // Wrapped(head).
+    // Whether the next head's rows come next. If not, Wrapped(head)'s do, in the other cache.
     bool Follows(int64_t head) const { return !is_one_piece_ && head + 1 < heads_.end; }
     int64_t Wrapped(int64_t head) const { return is_one_piece_ ? head : heads_.begin; }
 
@@ -162,6 +109,81 @@ class FewRowAttention {
     float slope;
     int64_t position;
   };
+
+  // The rows of one KV head.
+  struct Group {
+    int64_t head;
+    int64_t rows;
+    float* queries;
+    State* states;
+    float* scores;
+    float* sums;
+  };
+
+  struct Reader {
+    Dense dense;
+    PageOrder keys;
+    PageOrder values;
+  };
+
+  HWY_INLINE void Start(const AttentionTask& task, const Group& group) const {
+    for (int64_t i = 0; i < group.rows; ++i) {
+      const int64_t row = task.rows.begin + i;
+      const Matrix query = HeadOf(params_.query, params_.dtype, task.sequence, group.head, row);
+      StageWords<T>(query, params_.keys.dim, group.queries + i * query_pitch_);
+      group.states[i] = {.scale = params_.scale * params_.keys.Scale(group.head),
+                         .slope = scoring_.SlopeOf(task.sequence, group.head, row),
+                         .position = task.sequence.PositionOf(row)};
+    }
+    std::fill_n(group.sums, group.rows * value_pitch_, 0);
+  }
+
+  HWY_INLINE void ReadKeys(Reader& reader, const Tile& tile, const Group& group) const {
+    const int64_t count = tile.keys.size();
+    const RowList keys = reader.dense.Of(params_.keys, tile.Keys(params_, group.head), count);
+    for (int64_t key = 0; key < count; key += kFloats) {
+      const RowsAhead ahead =
+          reader.keys.Follows(group.head)
+              ? reader.keys.At(tile.key_starts, group.head + 1, key)
+              : reader.values.At(tile.value_starts, reader.keys.Wrapped(group.head), key);
+      TakeDots<T>({.words = group.queries,
+                   .pitch = query_pitch_,
+                   .rows = group.rows,
+                   .depth = query_pitch_ * kPerWord<T>,
+                   .many = keys.From(key),
+                   .ahead = ahead,
+                   .sums = group.scores + key,
+                   .sums_pitch = kKeys});
+    }
+    constexpr int64_t kHalf = kKeys / 2;
+    const bool adjusts =
+        count % kHalf != 0 || scoring_.Changes(tile.keys, group.states[0].position,
+                                               group.states[group.rows - 1].position);
+    WithCount<2>(CeilDiv(count, kHalf), [&](auto halves) FERRULE_INLINE {
+      for (int64_t i = 0; i < group.rows; ++i) {
+        Weigh<halves * kHalf / kFloats>(tile.keys, adjusts, group.states[i],
+                                        group.scores + i * kKeys, group.sums + i * value_pitch_);
+      }
+    });
+  }
+
+  HWY_INLINE void ReadValues(Reader& reader, const Tile& tile, const Tile& next,
+                             const Group& group) const {
+    const int64_t count = tile.keys.size();
+    const RowList values = reader.dense.Of(params_.values, tile.Values(params_, group.head), count);
+    RowsAhead ahead[kKeys / kRun];
+    for (int64_t key = 0; key < kKeys; key += kRun) {
+      ahead[key / kRun] =
+          reader.values.Follows(group.head)
+              ? reader.values.At(tile.value_starts, group.head + 1, key)
+              : reader.keys.At(next.key_starts, reader.values.Wrapped(group.head), key);
+    }
+    const auto add = [&](int64_t first, auto rows, int64_t, int64_t) FERRULE_INLINE {
+      AddValues<rows>(group.scores + first * kKeys, values, ahead, count,
+                      group.sums + first * value_pitch_);
+    };
+    InEvenPasses<kTileRows>(group.rows, add);
+  }
 
   // Fewer where tokens are large, so that what is prefetched is still in the cache when it is read.
   int64_t KeysAtOnce() const {
