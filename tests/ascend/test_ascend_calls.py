@@ -26,7 +26,7 @@ def test_budget(spec, case, launches, runner, execute):
 @pytest.mark.parametrize("layout", ["dense", "HND", "stepped", "transposed", "packed_heads"])
 def test_a_cache_is_never_copied(layout, runner, execute):
     arena, arguments = Case(cache._arguments, (2, 2, 8), "f32").build()
-    caches = cache._caches(arena, (500, 16, 2, 8), 8, "f32", layout)
+    caches = cache.blank_caches(arena, (500, 16, 2, 8), 8, "f32", layout)
     execute(cache.SPEC, arguments | dict(zip(("key_cache", "value_cache"), caches, strict=True)))
     assert int(runner.notes["scratch_bytes"]) < caches[0].nbytes / 100
 

@@ -69,6 +69,8 @@ class NormStatistics {
   using Means = std::array<FloatVector, kTerms>;
   static constexpr Floats d = {};
 
+  static HWY_INLINE Means Zeros() { return {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)}; }
+
   static constexpr bool IsNeeded(int term) {
     return (kCentres || (term != kV && term != kH)) && (kBackward || term < kHV);
   }
@@ -85,7 +87,7 @@ class NormStatistics {
   HWY_INLINE Means SumStretch(const NormTile& tile, int64_t row, int64_t begin, int64_t end) const {
     const T* x = tile.x.Row<const T>(row);
     const T* g = tile.g.Row<const T>(row);
-    Means low = {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+    Means low = Zeros();
     Means high = low;
     const auto add = [&](Means& sums, FloatVector v, FloatVector grad, int64_t i) FERRULE_INLINE {
       sums[kSquare] = hn::MulAdd(v, v, sums[kSquare]);
@@ -102,7 +104,7 @@ class NormStatistics {
       add(low, v.low, grad.low, span.begin);
       add(high, v.high, grad.high, span.begin + kFloats);
     });
-    Means sums = {};
+    Means sums = Zeros();
     ForEachTerm([&](int term) FERRULE_INLINE { sums[term] = hn::Add(low[term], high[term]); });
     return sums;
   }
@@ -111,7 +113,7 @@ class NormStatistics {
   HWY_INLINE void SumRow(const NormTile& tile, int64_t row) {
     Means sums = SumStretch<kShifted>(tile, row, 0, std::min(tile.length, kStretch));
     if (tile.length > kStretch) {
-      Means lost = {};
+      Means lost = Zeros();
       for (int64_t begin = kStretch; begin < tile.length; begin += kStretch) {
         const Means part =
             SumStretch<kShifted>(tile, row, begin, std::min(begin + kStretch, tile.length));
@@ -135,7 +137,7 @@ class NormStatistics {
   HWY_INLINE void ForEachGroup(const NormParams& params, const NormTile& tile,
                                const Visit& visit) const {
     for (int64_t row = 0; row < tile.rows; row += kFloats) {
-      Means means = {};
+      Means means = Zeros();
       ForEachTerm([&](int term) FERRULE_INLINE {
         means[term] = hn::Mul(hn::Load(d, sums_[term] + row), hn::Set(d, params.share));
       });
