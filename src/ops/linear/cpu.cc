@@ -1,5 +1,5 @@
 // With few rows the weight is read once, as dot products. With many, blocks of it are packed into
-// panels. Which of the two, and where sums are split, depends on the shape alone.
+// panels. Which of the two, and where sums are split, never depends on the threads.
 #include <algorithm>
 #include <limits>
 
