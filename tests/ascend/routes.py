@@ -1,4 +1,4 @@
-"""A case for each route through the back end. Its launches are read from docs/backends.md."""
+"""A case for each route through the back end. Its launches are read from docs/ascend.md."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs import rotary_embedding as rotary
 from ferrule._specs.spec import Case
 
-PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/ascend.md").read_text()
 ROWS = re.findall(r"^\| `(\w+)` \| ([^|]+) \| [^|]+ \| (\d+) \|$", PAGE, re.MULTILINE)
 LAUNCHES = {(name, when): int(count) for name, when, count in ROWS}
 OPERATORS = sorted({name for name, _ in LAUNCHES})
