@@ -10,6 +10,7 @@ function(ferrule_add_module target backend)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ferrule_${backend}-${PROJECT_VERSION}
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/ferrule LINKER_LANGUAGE CXX)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
   target_link_options(${target} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 endfunction()
 

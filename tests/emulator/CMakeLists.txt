@@ -10,7 +10,8 @@ function(emulate target vendor)
   set_target_properties(${target} PROPERTIES CXX_STANDARD 17)
   target_include_directories(${target} PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE
-    FERRULE_GPU_VENDOR=<emulated_vendor.h> FERRULE_EMULATED_VENDOR=k${vendor})
+    FERRULE_GPU_VENDOR=<emulated_vendor.h> FERRULE_EMULATED_VENDOR=k${vendor}
+    FERRULE_EMULATED_MODULE="$<TARGET_FILE:${target}>")
   # A misaligned vector access is a fault on a GPU, so that check is on in every build.
   set(alignment -fsanitize=alignment -fno-sanitize-recover=alignment)
   target_compile_options(${target} PRIVATE
@@ -22,12 +23,15 @@ endfunction()
 set_source_files_properties(${FERRULE_GPU_SOURCES} planted_faults.cu PROPERTIES LANGUAGE CXX)
 ferrule_add_test_program(gpu_api_test api_test.cc)
 
+set(machine fibers.cc streams.cc tensor_cores.cc)
+# Nearly all of attention's time is here, in loops that touch only their own arrays.
+set_source_files_properties(tensor_cores.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 set(vendors Nvidia Metax)
 set(backends cuda metax)
 foreach(vendor backend IN ZIP_LISTS vendors backends)
-  ferrule_add_module(emulated_${backend} ${backend} ${FERRULE_GPU_SOURCES} fibers.cc streams.cc)
+  ferrule_add_module(emulated_${backend} ${backend} ${FERRULE_GPU_SOURCES} blas.cc ${machine})
   emulate(emulated_${backend} ${vendor})
-  add_executable(planted_faults_${backend} planted_faults.cu fibers.cc streams.cc)
+  add_executable(planted_faults_${backend} planted_faults.cu ${machine})
   emulate(planted_faults_${backend} ${vendor})
   set_target_properties(planted_faults_${backend} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endforeach()

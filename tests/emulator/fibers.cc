@@ -22,21 +22,30 @@ namespace emulator {
 
 Index thread_index;
 
+void Fault(const char* what) {
+  std::fprintf(stderr, "GPU emulator: %s\n", what);
+  std::abort();
+}
+
 namespace {
 
 namespace context = boost::context;
 constexpr int kLanes = kHardware.lanes;
 
-[[noreturn]] void Fault(const char* what) {
-  std::fprintf(stderr, "GPU emulator: %s\n", what);
-  std::abort();
-}
-
 struct Stop {
-  enum Kind : uint8_t { kShuffle, kBlockBarrier, kClusterBarrier, kEnd } kind;
-  int detail;  // A shuffle's distance, or a barrier's line.
+  enum Kind : uint8_t { kWarp, kBlockBarrier, kClusterBarrier, kEnd } kind;
+  int line;  // A barrier's.
+  WarpInstruction instruction;
 
-  bool operator!=(const Stop& other) const { return kind != other.kind || detail != other.detail; }
+  bool operator!=(const Stop& other) const {
+    return kind != other.kind || line != other.line || instruction != other.instruction;
+  }
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
 };
 
 struct Stack {
@@ -87,8 +96,8 @@ class Fiber {
   }
 
   Stop stop = {};
-  uint64_t offered = 0;
-  uint64_t received = 0;
+  void* operands = nullptr;
+  std::vector<Copy> copies;
 
  private:
   static constexpr size_t kStackBytes = 128 << 10;
@@ -123,6 +132,7 @@ Machine& machine = *new Machine;  // NOLINT(bugprone-throwing-static-initializat
 
 void Fiber::RunKernel() {
   machine.launch->kernel(machine.block->index, machine.block->shared);
+  if (!copies.empty()) Fault("a thread ends with copies under way");
   Wait({Stop::kEnd, 0});
 }
 
@@ -148,11 +158,11 @@ Stop RunWarp(int warp) {
     for (int lane = 0; lane < lanes; ++lane) {
       if (fibers[lane]->stop != stop) Fault("a warp's lanes diverge at a shuffle or barrier");
     }
-    if (stop.kind != Stop::kShuffle) return stop;
-    if (lanes != kLanes || stop.detail >= kLanes)
-      Fault("a shuffle names a lane that does not exist");
-    for (int lane = 0; lane < lanes; ++lane)
-      fibers[lane]->received = fibers[lane ^ stop.detail]->offered;
+    if (stop.kind != Stop::kWarp) return stop;
+    if (lanes != kLanes) Fault("a shuffle names a lane that does not exist");
+    void* operands[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) operands[lane] = fibers[lane]->operands;
+    stop.instruction(operands);
   }
 }
 
@@ -205,11 +215,30 @@ void Run(const Launch& launch) {
   }
 }
 
-uint64_t ShuffleXor(uint64_t bits, int lanes) {
-  Fiber& self = *machine.fiber;
-  self.offered = bits;
-  self.Wait({Stop::kShuffle, lanes});
-  return self.received;
+void RequireShared(const void* address, size_t bytes) {
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(machine.block->shared);
+  if (offset >= machine.launch->shared_bytes || offset + bytes > machine.launch->shared_bytes)
+    Fault("an address is not in shared memory");
+  if (offset % bytes != 0) Fault("a misaligned address in shared memory");
+}
+
+void WithWarp(WarpInstruction instruction, void* operands) {
+  machine.fiber->operands = operands;
+  machine.fiber->Wait({Stop::kWarp, 0, instruction});
+}
+
+void CopyInBackground(void* to, const void* from, size_t bytes) {
+  RequireShared(to, bytes);
+  if (reinterpret_cast<uintptr_t>(from) % bytes != 0) Fault("a copy from a misaligned address");
+  std::memset(to, 0xFF, bytes);
+  machine.fiber->copies.push_back({to, from, bytes});
+}
+
+void WaitForCopies() {
+  for (const auto& [to, from, bytes] : machine.fiber->copies)
+    from == nullptr ? std::memset(to, 0, bytes) : std::memcpy(to, from, bytes);
+  machine.fiber->copies.clear();
 }
 
 void BlockBarrier(int line) { machine.fiber->Wait({Stop::kBlockBarrier, line}); }

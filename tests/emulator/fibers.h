@@ -27,7 +27,17 @@ struct Index {
 };
 extern Index thread_index;
 
-uint64_t ShuffleXor(uint64_t bits, int lanes);
+[[noreturn]] void Fault(const char* what);
+void RequireShared(const void* address, size_t bytes);
+
+// Once all of a warp's lanes have come, runs `instruction` on each one's operands.
+using WarpInstruction = void (*)(void* const* operands);
+void WithWarp(WarpInstruction instruction, void* operands);
+
+// cp.async. The destination is poisoned until the thread waits. A null source gives zeros.
+void CopyInBackground(void* to, const void* from, size_t bytes);
+void WaitForCopies();
+
 void BlockBarrier(int line = __builtin_LINE());
 void ClusterBarrier(int line = __builtin_LINE());
 const void* InClusterBlock(const void* shared, int block);

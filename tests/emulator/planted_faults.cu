@@ -20,7 +20,7 @@ enum class Fault : uint8_t {
   kDivergentShuffle,
   kTooManyThreads,
   kTooManyBlocks,
-  k64KibShared,
+  kTooMuchShared,
 };
 
 constexpr int kThreads = 256;
@@ -91,7 +91,7 @@ int main(int /*argc*/, char** argv) {  // NOLINT(bugprone-exception-escape): a f
                                                {"divergent_shuffle", Fault::kDivergentShuffle},
                                                {"too_many_threads", Fault::kTooManyThreads},
                                                {"too_many_blocks", Fault::kTooManyBlocks},
-                                               {"64_kib_shared", Fault::k64KibShared}};
+                                               {"80_kib_shared", Fault::kTooMuchShared}};
   const Fault fault = faults.at(argv[1]);
-  return fault == Fault::k64KibShared ? SumWith<64 << 10>(fault) : SumWith<64>(fault);
+  return fault == Fault::kTooMuchShared ? SumWith<80 << 10>(fault) : SumWith<64>(fault);
 }

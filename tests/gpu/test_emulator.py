@@ -19,7 +19,7 @@ PAST_LIMITS = "past the vendor's limits"
         ("divergent_shuffle", "lanes diverge", "lanes diverge"),
         ("too_many_threads", PAST_LIMITS, PAST_LIMITS),
         ("too_many_blocks", PAST_LIMITS, PAST_LIMITS),
-        ("64_kib_shared", PAST_LIMITS, None),
+        ("80_kib_shared", None, PAST_LIMITS),
     ],
 )
 def test_planted_fault(native_command, fault, on_nvidia, on_metax):

@@ -34,14 +34,6 @@ class Divisor {
   }
 
  private:
-  // In pieces, as not every vendor is known to have a 128-bit type on the device.
-  FERRULE_DEVICE static uint64_t HighHalfOfProduct(uint64_t a, uint64_t b) {
-    constexpr uint64_t kLow = 0xFFFFFFFF;
-    const uint64_t middle = (a >> 32) * (b & kLow) + ((a & kLow) * (b & kLow) >> 32);
-    const uint64_t other_middle = (a & kLow) * (b >> 32) + (middle & kLow);
-    return (a >> 32) * (b >> 32) + (middle >> 32) + (other_middle >> 32);
-  }
-
   int64_t value_ = 1;
   int shift_ = 0;
   uint64_t multiplier_ = 1;

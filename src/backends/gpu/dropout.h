@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "backends/gpu/fragment.h"
-#include "backends/gpu/runtime.h"
 #include "core/dropout.h"
 
 namespace ferrule::gpu {
@@ -42,14 +41,5 @@ FERRULE_DEVICE Mask KeptElements(const Dropout& dropout, uint64_t first, int ste
   }
   return kept;
 }
-
-// For a fresh seed, makes the device change it, since a graph repeats whatever the host chose.
-class ReplaySafeSeed {
- public:
-  ReplaySafeSeed(const Context& context, Dropout& dropout);
-
- private:
-  Scratch seed_;
-};
 
 }  // namespace ferrule::gpu

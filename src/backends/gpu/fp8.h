@@ -1,9 +1,9 @@
-// Scales f32 and rounds it to fp8: to nearest even, saturating, with NaN kept.
+// Scales f32 and rounds it to fp8: to nearest even, saturating, with NaN kept. And the way back.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/gpu/numbers.h"
+#include "backends/gpu/fragment.h"
 #include "core/fp8.h"
 
 namespace ferrule::gpu {
@@ -47,7 +47,7 @@ FERRULE_DEVICE Array<uint8_t, kSize> EncodeFp8(const Array<float, kSize>& values
   Array<uint8_t, kSize> codes;
 #pragma unroll
   for (int i = 0; i < kSize; i += 2) {
-    if constexpr (Hardware::kRoundsToFp8) {
+    if constexpr (Hardware::kConvertsFp8) {
       const uint16_t both =
           Hardware::RoundToFp8s(values[i], values[i + 1], format.mantissa_bits == 3);
       codes[i] = both & 0xFF;
@@ -58,6 +58,31 @@ FERRULE_DEVICE Array<uint8_t, kSize> EncodeFp8(const Array<float, kSize>& values
     }
   }
   return codes;
+}
+
+// Exact. e5m2 is the upper byte of an f16, and e4m3 is one whose exponent is 8 too small.
+template <int kSize, class Hardware = Vendor>
+FERRULE_DEVICE Array<float, kSize> DecodeFp8(const Pack<uint8_t, kSize>& codes, bool e4m3) {
+  Array<float, kSize> values;
+  if (!e4m3) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = Vendor::WidenHalf(codes.Get(i) << 8);
+  } else if constexpr (Hardware::kConvertsFp8) {
+#pragma unroll
+    for (int i = 0; i < kSize; i += 2) {
+      const uint32_t both = Hardware::E4m3sToHalves(codes.words[i / 4] >> (i % 4 * 8));
+      values[i] = Vendor::WidenHalf(both & 0xFFFF);
+      values[i + 1] = Vendor::WidenHalf(both >> 16);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t magnitude = codes.Get(i) & 0x7F;
+      const float value = Vendor::WidenHalf((codes.Get(i) & 0x80) << 8 | magnitude << 7) * 256;
+      values[i] = magnitude == Fp8Format::kNan ? NAN : value;
+    }
+  }
+  return values;
 }
 
 }  // namespace ferrule::gpu

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "backends/gpu/numbers.h"
+#include "core/rows.h"
 
 namespace ferrule::gpu {
 
@@ -33,6 +34,19 @@ struct Placement {
   int64_t first;
   int64_t pack_stride;
   int64_t stride;  // Within a pack.
+};
+
+// Packs `step` elements apart in a row, from its element `first`. The row is at `start`.
+FERRULE_DEVICE Placement Along(const Operand& operand, int64_t start, int64_t first, int64_t step) {
+  return {operand.data, start + first * operand.stride, step * operand.stride, operand.stride};
+}
+
+// Where a fragment lies within one of a token's heads.
+struct HeadPart {
+  int64_t head;
+  int64_t first;
+  int64_t pack_step;
+  Mask exists;
 };
 
 // As it lies in memory. Narrow elements share words, and so registers.
@@ -96,6 +110,12 @@ class Fragment {
   static constexpr int kSize = kPacks * kWidth;
   static_assert(kSize <= 32, "a Mask has 32 bits");
 
+  Fragment() = default;
+
+  // For a fragment of one pack, to and from shared memory.
+  FERRULE_DEVICE explicit Fragment(const Pack<T, kWidth>& only) : packs_{only} {}
+  FERRULE_DEVICE const Pack<T, kWidth>& pack() const { return packs_[0]; }
+
   // Elements that do not exist become `absent`.
   FERRULE_DEVICE static Fragment Load(const Placement& from, Mask exists, T absent = {}) {
     Fragment result;
@@ -152,10 +172,8 @@ class Fragment {
       if constexpr (!std::is_enum_v<T>) {
         pack.Put(i % kWidth, static_cast<T>(values[i]));
       } else if (i % 2 == 0) {
-        const auto low = static_cast<float>(values[i]);
-        const auto high = static_cast<float>(values[i + 1]);
-        pack.words[i % kWidth / 2] = std::is_same_v<T, Half> ? Vendor::RoundToHalves(low, high)
-                                                             : Vendor::RoundToBFloats(low, high);
+        pack.words[i % kWidth / 2] =
+            RoundPair<T>(static_cast<float>(values[i]), static_cast<float>(values[i + 1]));
       }
     }
     return result;
@@ -165,16 +183,7 @@ class Fragment {
   FERRULE_DEVICE Array<Number, kSize> As() const {
     Array<Number, kSize> result;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const T value = packs_[i / kWidth].Get(i % kWidth);
-      if constexpr (std::is_same_v<T, Half>) {
-        result[i] = Vendor::WidenHalf(static_cast<uint16_t>(value));
-      } else if constexpr (std::is_same_v<T, BFloat>) {
-        result[i] = __uint_as_float(static_cast<uint32_t>(value) << 16);
-      } else {
-        result[i] = static_cast<Number>(value);
-      }
-    }
+    for (int i = 0; i < kSize; ++i) result[i] = Widen<Number>(packs_[i / kWidth].Get(i % kWidth));
     return result;
   }
 

@@ -12,7 +12,7 @@ namespace ferrule::gpu {
 
 class IndexFlag {
  public:
-  enum Kind : uint8_t { kPosition = 1, kSlot };
+  enum Kind : uint8_t { kPosition = 1, kSlot, kStart, kLength, kBlock, kSettings, kLogits };
 
   // The context's flag, or else the calling thread's.
   explicit IndexFlag(const Context& context);

@@ -31,6 +31,6 @@ const ferrule::Backend* ferrule_backend_table() {
                                          OnDevice<Norm>,
                                          OnDevice<NormBackward>,
                                          OnDevice<RotaryEmbedding>,
-                                         OnDevice<ReshapeAndCacheFlash>};
+                                         OnDevice<ReshapeAndCacheFlash>, OnDevice<Norm>, OnDevice<Activation>, OnDevice<Linear>, OnDevice<RopeAndCache>, OnDevice<PagedAttention>, OnDevice<Sample>};
   return &table;
 }

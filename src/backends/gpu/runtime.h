@@ -69,6 +69,11 @@ inline Grid GridOfThreads(int64_t count) {
   return {(count + kThreads - 1) / kThreads, kThreads};
 }
 
+template <class Kernel>
+void LaunchThreads(const Context& context, const Kernel& kernel) {
+  Launch(context, GridOfThreads(kernel.threads()), kernel);
+}
+
 FERRULE_DEVICE int64_t ThreadInGrid(int64_t block) {
   return block * KernelDefaults::kMostThreads + threadIdx.x;
 }

@@ -79,8 +79,9 @@ class Teams {
   FERRULE_HOST_DEVICE int along() const { return size_ >> across_shift_; }
 
   // The calling thread's team, and its place there. The last block's teams may be past the count.
+  FERRULE_DEVICE int64_t FirstIndex(int64_t block) const { return block << per_block_shift_; }
   FERRULE_DEVICE int64_t Index(int64_t block) const {
-    return (block << per_block_shift_) + (threadIdx.x >> size_shift_);
+    return FirstIndex(block) + (threadIdx.x >> size_shift_);
   }
   FERRULE_DEVICE int Across() const { return threadIdx.x & (across() - 1); }
   FERRULE_DEVICE int Along() const {

@@ -1,12 +1,13 @@
 // All that kernels know of their vendor. The build names one header of vendors/, which gives:
 //
 //   FERRULE_GPU_API(Name)  the runtime's cudaName, mcName and so on
-//   Vendor                 the lane count, a shuffle, 16-bit rounding, and how to launch
+//   Vendor                 the lane count, a shuffle, 16-bit rounding, its BLAS, and how to launch
 //
 // GPU sources include this before any header of core/.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "ferrule/ferrule.h"
 
@@ -17,6 +18,13 @@ struct Grid {
   int threads;
   int cluster_blocks = 1;  // How many neighbouring blocks can read each other's shared memory.
 };
+
+// How many of a kernel's blocks a multiprocessor's registers should hold. 0 leaves it to the
+// compiler, which may spill to fit more.
+template <class Kernel, class = void>
+inline constexpr int kBlocksToFit = 0;
+template <class Kernel>
+inline constexpr int kBlocksToFit<Kernel, std::void_t<decltype(Kernel::kBlocksToFit)>> = Kernel::kBlocksToFit;
 
 }  // namespace ferrule::gpu
 

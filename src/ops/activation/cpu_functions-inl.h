@@ -6,29 +6,12 @@
 #define FERRULE_ACTIVATION_CPU_FUNCTIONS_INL_H_
 #endif
 
-#include <array>
-#include <numbers>
-
 #include "backends/cpu/exp-inl.h"
 #include "ops/activation/activation.h"
+#include "ops/activation/gelu.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
-
-// The normal distribution's tail past a is exp(-a^2 / 2) t (c[0] + c[1] t + ...), for
-// t = 1 / (1 + kSlope a). Fitted for relative error, for a up to 20, and exactly 1/2 at 0.
-struct TailFor16Bits {  // 5.2e-5
-  static constexpr float kSlope = 0.38F;
-  static constexpr std::array<float, 5> kCoefficients = {0.15127492F, 0.157295361F, 0.0938031599F,
-                                                         0.186392576F, -0.0887660384F};
-};
-
-struct TailForF32 {  // 7e-7
-  static constexpr float kSlope = 0.31F;
-  static constexpr std::array<float, 8> kCoefficients = {
-      0.123655528F,   0.124079108F, 0.10766197F,   0.110446386F,
-      -0.0154989809F, 0.155676857F, -0.141938746F, 0.0359178968F};
-};
 
 template <class T>
 using ExpForRoots =
@@ -47,7 +30,7 @@ HWY_INLINE FloatVector Reciprocal(FloatVector v) {
 template <ActivationParams::Function kFunction, class T, bool kGated, size_t kCount>
 HWY_INLINE void Activate(FloatVector (&x)[kCount], const FloatVector (&up)[kCount]) {
   using enum ActivationParams::Function;
-  using Tail = std::conditional_t<sizeof(T) == 2, TailFor16Bits, TailForF32>;
+  using Tail = NormalTail<T>;
   const Floats d;
   const auto one = hn::Set(d, 1);
   const auto each = [](const auto& step) FERRULE_INLINE {
@@ -59,9 +42,8 @@ HWY_INLINE void Activate(FloatVector (&x)[kCount], const FloatVector (&up)[kCoun
   if constexpr (kFunction == kSilu) {
     each([&](size_t i) FERRULE_INLINE { root[i] = hn::Mul(hn::Abs(x[i]), hn::Set(d, -0.5F)); });
   } else if constexpr (kFunction == kGeluTanh) {
-    constexpr double kGain = -std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const auto linear = hn::Set(d, static_cast<float>(kGain));
-    const auto cubic = hn::Set(d, static_cast<float>(kGain * 0.044715));
+    const auto linear = hn::Set(d, -kGeluLinear);
+    const auto cubic = hn::Set(d, -kGeluCubic);
     each([&](size_t i) FERRULE_INLINE {
       root[i] = hn::Mul(hn::Abs(x[i]), hn::MulAdd(hn::Mul(x[i], x[i]), cubic, linear));
     });
@@ -69,13 +51,13 @@ HWY_INLINE void Activate(FloatVector (&x)[kCount], const FloatVector (&up)[kCoun
     FloatVector t[kCount];
     each([&](size_t i) FERRULE_INLINE {
       t[i] = Reciprocal<T>(hn::MulAdd(hn::Abs(x[i]), hn::Set(d, Tail::kSlope), one));
-      weight[i] = hn::Set(d, Tail::kCoefficients.back());
+      weight[i] = hn::Set(d, Tail::Coefficient(Tail::kTerms - 1));
       root[i] = hn::Mul(hn::Mul(x[i], hn::Set(d, -0.25F)), x[i]);
     });
     HWY_UNROLL(8)
-    for (size_t term = Tail::kCoefficients.size() - 1; term > 0; --term) {
+    for (int term = Tail::kTerms - 1; term > 0; --term) {
       each([&](size_t i) FERRULE_INLINE {
-        weight[i] = hn::MulAdd(weight[i], t[i], hn::Set(d, Tail::kCoefficients[term - 1]));
+        weight[i] = hn::MulAdd(weight[i], t[i], hn::Set(d, Tail::Coefficient(term - 1)));
       });
     }
     each([&](size_t i) FERRULE_INLINE { weight[i] = hn::Mul(weight[i], t[i]); });

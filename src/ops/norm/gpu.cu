@@ -34,7 +34,6 @@ class NormKernel {
         rows_(params.rows),
         teams_(1, std::min<int64_t>(CeilDiv<int64_t>(params.length, kSize), kMostThreads)),
         segment_length_(teams_.along() * kSize),
-
         normalisers_(normalisers) {}
 
   Grid grid() const { return teams_.GridOf(params_.rows.count); }
@@ -66,7 +65,11 @@ class NormKernel {
     FERRULE_DEVICE Row(const NormKernel& owner, int64_t row, Shared& memory)
         : kernel(owner), shared(memory), index(row) {
       kernel.rows_.Locate(kernel.params_.rows, row, starts);
-      if (!kWide) Load(0);
+      if (!kBackward && kernel.params_.adds) {
+        LoadEachSegment([&] { Add(); });
+      } else if (!kWide) {
+        Load(0);
+      }
     }
 
     FERRULE_DEVICE void Load(int64_t segment_start) {
@@ -82,15 +85,31 @@ class NormKernel {
       if constexpr (kBackward) grad_out = Packs::Load(Place(NormParams::kGradOut), exists);
     }
 
-    // Calls `body` with each segment loaded in turn.
+    // A thread reads back only the sums that it stored itself.
+    FERRULE_DEVICE void Add() {
+      auto sums = Packs::Load(Place(NormParams::kOut), exists).template As<float>();
+      const Values residual = x.template As<float>();
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) sums[i] += residual[i];
+      x = Packs::From(sums);
+      x.Store(Place(NormParams::kX), exists);
+    }
+
+    template <class Body>
+    FERRULE_DEVICE void LoadEachSegment(const Body& body) {
+      int64_t start = 0;
+#pragma unroll 1
+      do {
+        Load(start);
+        body();
+      } while (kWide && (start += kernel.segment_length_) < kernel.params_.length);
+    }
+
+    // Calls `body` with each segment in turn. A row of one is in the registers already.
     template <class Body>
     FERRULE_DEVICE void Sweep(const Body& body) {
       if constexpr (kWide) {
-#pragma unroll 1
-        for (int64_t start = 0; start < kernel.params_.length; start += kernel.segment_length_) {
-          Load(start);
-          body();
-        }
+        LoadEachSegment(body);
       } else {
         body();
       }
@@ -105,19 +124,15 @@ class NormKernel {
 
     FERRULE_DEVICE int step() const { return kernel.teams_.along() * kWidth; }
 
-    FERRULE_DEVICE Placement Place(const Operand& operand, int64_t start) const {
-      return {operand.data, start + first * operand.stride, step() * operand.stride,
-              operand.stride};
-    }
     FERRULE_DEVICE Placement Place(NormParams::Role role) const {
-      return Place(kernel.params_.operands[role], starts[role]);
+      return Along(kernel.params_.operands[role], starts[role], first, step());
     }
 
     // Calls use(i, value) for the weight's or bias's elements, if there is one.
     template <class Use>
     FERRULE_DEVICE void ForColumns(const Operand& operand, const Use& use) const {
       if (operand.data != nullptr)
-        ForEachOfAnyType<T, kPacks>(operand.dtype, Place(operand, 0), exists, use);
+        ForEachOfAnyType<T, kPacks>(operand.dtype, Along(operand, 0, first, step()), exists, use);
     }
 
     const NormKernel& kernel;
@@ -209,7 +224,6 @@ class NormKernel {
   RowFinder<NormParams::kRoles> rows_;
   Teams teams_;
   int segment_length_;
-
   Normaliser* normalisers_;
 };
 
@@ -229,8 +243,7 @@ struct ColumnTerms {
   FERRULE_DEVICE Array<float, kWidth> operator()(const int64_t (&offsets)[Sums::kOffsets],
                                                  int64_t first, Mask exists) const {
     const auto load = [&](const Operand& operand, int64_t offset, Mask wanted) {
-      return Fragment<T, 1>::Load(
-          {operand.data, offset + first * operand.stride, 0, operand.stride}, wanted);
+      return Fragment<T, 1>::Load(Along(operand, offset, first, 0), wanted);
     };
     const auto incoming = load(grad_out, offsets[NormParams::kGradOut], exists);
     const auto inputs = load(x, offsets[NormParams::kX], normalisers != nullptr ? exists : 0);

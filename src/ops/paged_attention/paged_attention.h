@@ -14,6 +14,10 @@ struct AttentionParams {
 
   // [tokens, heads, dim]
   struct Heads {
+    FERRULE_HOST_DEVICE int64_t Offset(int64_t token, int64_t head) const {
+      return token * token_stride + head * head_stride;
+    }
+
     std::byte* data;
     int64_t token_stride;
     int64_t head_stride;

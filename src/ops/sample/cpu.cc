@@ -58,10 +58,10 @@ class RowSampler {
       const float* logits = Load(block).values;
       return block * kBlockLogits + (std::find(logits, logits + kBlockLogits, *best) - logits);
     }
-    const Weighing weighing(*best, settings.temperature);
+    const Weighing weighing(*best, settings.Gain());
     Cut cut;
     if (settings.top_k > 0 && settings.top_k < params_.vocabulary) cut = TopK(settings.top_k);
-    if (settings.top_p < 1) cut = TopP(cut, settings.top_p, weighing);
+    if (settings.top_p < 1) cut = TopP(cut, settings, weighing);
     return Find(cut, params_.Draw(settings, row, WeighBlocks(cut, weighing)), weighing);
   }
 
@@ -124,11 +124,9 @@ class RowSampler {
                             : Cut{floor, floor > kLowest ? k - above.count : 0};
   }
 
-  Cut TopP(Cut top_k, double p, const Weighing& weighing) {
+  Cut TopP(Cut top_k, const Settings& settings, const Weighing& weighing) {
     const Logits logits = Collect(top_k);
-    const uint64_t total = weighing.Above(logits, kLowest);
-    const auto wanted = static_cast<uint64_t>(std::ceil(p * static_cast<double>(total)));
-    return Select(logits, std::min(wanted, total), weighing);
+    return Select(logits, settings.ShareOf(weighing.Above(logits, kLowest)), weighing);
   }
 
   // Returns the total. Leaves the block of the last tie that is kept, and how many that block
@@ -177,24 +175,13 @@ class RowSampler {
 };
 
 Settings SettingsOf(const SampleParams& params, const int64_t* offsets) {
-  Settings settings = params.given;
-  const auto read_real = [&](int role, double& value) HWY_ATTR {
-    const Operand& operand = params.operands[role];
-    if (operand.data == nullptr) return;
+  return params.SettingsAt(offsets, [](const Operand& operand, int64_t offset) HWY_ATTR {
+    double value = 0;
     WithFloatingType(operand.dtype, [&]<class T>(T) HWY_ATTR {
-      value = hwy::ConvertScalarTo<double>(reinterpret_cast<const T*>(operand.data)[offsets[role]]);
+      value = hwy::ConvertScalarTo<double>(reinterpret_cast<const T*>(operand.data)[offset]);
     });
-  };
-  const auto read_integer = [&](int role, auto& value) {
-    const Operand& operand = params.operands[role];
-    if (operand.data != nullptr) value = LoadIndex(operand.data, operand.dtype, offsets[role]);
-  };
-  read_real(kTemperature, settings.temperature);
-  read_integer(kTopK, settings.top_k);
-  read_real(kTopP, settings.top_p);
-  read_integer(kSeed, settings.seed);
-  read_integer(kOffset, settings.offset);
-  return settings;
+    return value;
+  });
 }
 
 void Sample(const Context& context, const SampleParams& params) {

@@ -72,11 +72,7 @@ struct Counting {
 // The measure of top-p and of the draw.
 class Weighing {
  public:
-  Weighing(float largest, double temperature)
-      : largest_(largest),
-        gain_(static_cast<float>(std::clamp<double>(1 / temperature,
-                                                    std::numeric_limits<float>::min(),
-                                                    std::numeric_limits<float>::max()))) {}
+  Weighing(float largest, float gain) : largest_(largest), gain_(gain) {}
 
   uint64_t Of(float logit) const {
     return static_cast<uint64_t>(

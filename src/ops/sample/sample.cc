@@ -1,7 +1,6 @@
 #include "ops/sample/sample.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/operands.h"
 #include "core/overlap.h"
@@ -52,22 +51,22 @@ void Sample(const Backend& backend, const Context& context, const ferrule_sample
   CheckSettings(params.given);
   if (out.elements == 0) return;
   for (int role = 0; role < kRoles; ++role) params.operands[role] = AlongRow(*views[role]);
-  if (args.fresh_seed != 0 && (temperature.present || args.temperature != 0))
-    params.given.seed = SystemSeed();
+  params.fresh = args.fresh_seed != 0 && (temperature.present || args.temperature != 0);
+  if (params.fresh) params.given.seed = SystemSeed();
   backend.sample(context, params);
 }
 
 }  // namespace
 
 void CheckSettings(const SampleParams::Settings& settings) {
-  if (!std::isfinite(settings.temperature) || settings.temperature < 0) {
+  if (!settings.TemperatureIsValid()) {
     Refuse(FERRULE_INVALID_ARGUMENT, "temperature is ", settings.temperature,
            ", expected a finite number, 0 or more");
   }
-  if (settings.top_k < -1) {
+  if (!settings.TopKIsValid()) {
     Refuse(FERRULE_INVALID_ARGUMENT, "top_k is ", settings.top_k, ", expected -1 or more");
   }
-  if (std::isnan(settings.top_p) || settings.top_p <= 0 || settings.top_p > 1) {
+  if (!settings.TopPIsValid()) {
     Refuse(FERRULE_INVALID_ARGUMENT, "top_p is ", settings.top_p,
            ", expected more than 0 and at most 1");
   }

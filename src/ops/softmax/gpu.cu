@@ -2,6 +2,7 @@
 
 #include "backends/gpu/dropout.h"
 #include "backends/gpu/kernels.h"
+#include "backends/gpu/seed.h"
 #include "ops/softmax/gpu_lines.h"
 
 namespace ferrule::gpu {
@@ -126,7 +127,9 @@ template <class Tile, bool kFused>
 void Run(const Context& context, const SoftmaxParams& params) {
   using Kernel = SoftmaxKernel<Tile, kFused>;
   Kernel kernel = {ShareLines<Kernel>(params)};
-  const ReplaySafeSeed seed(context, kernel.params.dropout);
+  Dropout& dropout = kernel.params.dropout;
+  const ReplaySafeSeed seed(context, dropout.fresh, dropout.seed.value);
+  if (dropout.fresh) dropout.seed.address = seed.address();
   LaunchLines(context, kernel);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "backends/gpu/cluster.h"
 #include "backends/gpu/divisor.h"
 #include "backends/gpu/runtime.h"
 #include "backends/gpu/team.h"
@@ -78,7 +79,7 @@ struct LinesKernel {
   Totals* totals;  // For each tile, likewise.
 };
 
-template <class Kernel, class Clusters = Vendor>
+template <class Kernel>
 LinesKernel<typename Kernel::Tile> ShareLines(const SoftmaxParams& params) {
   // While one block reduces, another on the same multiprocessor should be loading.
   constexpr int kMostThreadsPreferred = 512;
@@ -97,12 +98,9 @@ LinesKernel<typename Kernel::Tile> ShareLines(const SoftmaxParams& params) {
 
   if (threads <= kMostThreadsPreferred) return split(Stage::kWhole, 1);
   const auto segments = CeilDiv<int64_t>(threads, kSegmentThreads);
-  if constexpr (Clusters::kHasClusters) {
-    const int64_t most = Clusters::template MostClusterBlocks<Kernel>();
-    if (most > 1 && threads <= most * Kernel::kMostThreads) {
-      return split(Stage::kCluster, std::min(segments, most));
-    }
-  }
+  const int64_t most = MostClusterBlocks<Kernel>();
+  if (most > 1 && threads <= most * Kernel::kMostThreads)
+    return split(Stage::kCluster, std::min(segments, most));
   return threads <= Kernel::kMostThreads ? split(Stage::kWhole, 1)
                                          : split(Stage::kMeasure, segments);
 }

@@ -1,4 +1,4 @@
-#include "backends/gpu/dropout.h"
+#include "backends/gpu/seed.h"
 
 namespace ferrule::gpu {
 namespace {
@@ -16,11 +16,9 @@ struct DrawSeed : KernelDefaults {
 
 }  // namespace
 
-ReplaySafeSeed::ReplaySafeSeed(const Context& context, Dropout& dropout)
-    : seed_(context, dropout.fresh ? sizeof(int64_t) : 0) {
-  if (!dropout.fresh) return;
-  Launch(context, {1, kLanes}, DrawSeed{{}, dropout.seed.value, seed_.As<int64_t>()});
-  dropout.seed.address = seed_.As<int64_t>();
+ReplaySafeSeed::ReplaySafeSeed(const Context& context, bool fresh, uint64_t from_host)
+    : seed_(context, fresh ? sizeof(int64_t) : 0) {
+  if (fresh) Launch(context, {1, kLanes}, DrawSeed{{}, from_host, address()});
 }
 
 }  // namespace ferrule::gpu
