@@ -20,7 +20,8 @@ import ferrule
 from ferrule import _native
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from generate import Batch
+from devices import Device
+from engine import Batch
 from llama_checkpoint import Checkpoint
 
 STEPS = 64
@@ -38,8 +39,7 @@ def ferrule_speed(model: Checkpoint, size: int, length: int, of_prompt: bool) ->
     prompts = np.random.default_rng(0).integers(len(model.head), size=(size, length)).tolist()
 
     def step(new_tokens: list[list[int]]) -> list[list[int]]:
-        logits = batch.step(dict(enumerate(new_tokens)))
-        return [[token] for token in ferrule.sample(logits, 0).tolist()]
+        return [[token] for token in batch.step(dict(enumerate(new_tokens))).values()]
 
     start = time.perf_counter()
     tokens = step(prompts)
@@ -86,7 +86,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    model = Checkpoint(options.model, ml_dtypes.bfloat16)
+    model = Checkpoint(options.model, Device(), ml_dtypes.bfloat16)
     print("| Tokens a second | Ferrule | llama.cpp | read limit | speed-up | of limit |")
     print("| --- | --: | --: | --: | --: | --: |")
     for title, (size, length, of_prompt) in CASES.items():

@@ -1,16 +1,28 @@
-"""examples/generate.py, beside transformers."""
+"""examples/generate.py, beside transformers, and its graph replay as far as a CPU shows it."""
 
 import json
 import subprocess
 import sys
-from pathlib import Path
+from argparse import ArgumentTypeError
 
 import pytest
 import tokenizers
 import torch
 import transformers
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from stand_in_graph import gpu_on_the_host
+from tiny_llama import (
+    DECODE_STEPS,
+    EXAMPLES,
+    assert_draws_afresh,
+    assert_matches_the_cpu,
+    calls_through,
+    devices,
+    engine,
+    random_model,
+    save_tiny,
+)
+
 WITHOUT_PYTORCH = (
     "import runpy, sys; sys.modules['torch'] = None; sys.path.insert(0, sys.argv.pop(1));"
     "runpy.run_module('generate', run_name='__main__')"
@@ -28,31 +40,6 @@ LLAMA3 = {
 def generate(*arguments):
     command = [sys.executable, "-c", WITHOUT_PYTORCH, EXAMPLES, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def save_tiny(folder, family="llama", dtype=torch.float32, shard="1GB", **settings):
-    sizes = {
-        "hidden_size": 60,
-        "intermediate_size": 77,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "num_hidden_layers": 2,
-    }
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=90,
-        max_position_embeddings=128,
-        **sizes | {"eos_token_id": None} | settings,
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(float("norm" in name), 0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{i}": i for i in range(90)}))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return tokenizer
 
 
 def continuations(name, tokenizer, prompts, count):
@@ -119,6 +106,73 @@ def test_what_it_cannot_run_is_refused_by_name(tmp_path, changes, prompt, words)
     assert (run.returncode, run.stdout) == (1, "")
     assert words in run.stderr
     assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [("cuda", "cuda needs its vendor's PyTorch"), ("gpu", "'gpu' is not cpu, cuda, cuda:N, npu")],
+)
+def test_a_device_is_refused_before_the_model_is_read(device, words):
+    run = generate("./missing", "t1", "--device", device)
+    assert run.returncode == 2
+    assert words in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "words"),
+    [
+        ("cuda", 0, "no cuda: PyTorch .* finds 0 devices"),
+        ("cuda:2", 2, "no cuda:2: PyTorch .* finds 2 devices"),
+        ("npu", 0, "npu needs its vendor's PyTorch: .*torch_npu"),
+    ],
+)
+def test_a_missing_device_is_named(device, gpus, words, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with pytest.raises(ArgumentTypeError, match=words):
+        devices.find_device(device)
+
+
+def test_the_devices_tests_run_the_model_that_is_saved_here(tmp_path):
+    prompts = [save_tiny(tmp_path).encode(prompt).ids for prompt in PROMPTS[:1]]
+    steps = engine.generate(random_model(devices.Device(), "f32"), prompts, (), 20)
+    run = generate(tmp_path, PROMPTS[0], "--max-tokens", 20)
+    assert run.stdout.split() == [f"t{chosen[0]}" for chosen in steps]
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_one_graph_serves_every_decode_step(dtype, monkeypatch):
+    gpu, execute, graphs = gpu_on_the_host(monkeypatch)
+    assert_matches_the_cpu(gpu, dtype, execute)
+    assert [graph.replays for graph in graphs] == [DECODE_STEPS]
+
+
+def test_each_replay_draws_afresh(monkeypatch):
+    gpu, execute, _ = gpu_on_the_host(monkeypatch)
+    assert_draws_afresh(gpu, execute)
+
+
+def test_warming_up_leaves_the_cache_alone(monkeypatch):
+    gpu, execute, _ = gpu_on_the_host(monkeypatch)
+    empty = gpu.empty
+    monkeypatch.setattr(gpu, "empty", lambda *form: empty(*form).fill_(7))
+    with calls_through(execute):
+        batch = engine.Batch(random_model(gpu, "f32"), [20, 5])
+    assert all((side == 7).all() for pair in batch.caches for side in pair)
+
+
+@pytest.mark.parametrize("name", ["tokens", "positions", "slots", "blocks", "lengths"])
+def test_the_stand_in_graph_shows_an_input_that_is_baked_in(name, monkeypatch):
+    gpu, execute, _ = gpu_on_the_host(monkeypatch)
+    capture = gpu.capture
+
+    def with_a_stale_buffer(step, padding):
+        stale = {name: gpu.put(padding[name])}
+        return capture(lambda **buffers: step(**buffers | stale), padding)
+
+    monkeypatch.setattr(gpu, "capture", with_a_stale_buffer)
+    with pytest.raises((AssertionError, IndexError)):
+        assert_matches_the_cpu(gpu, "f32", execute)
 
 
 @pytest.mark.full
