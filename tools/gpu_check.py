@@ -57,6 +57,8 @@ class Step:
     name: str
     command: Sequence[str | Path]
     variables: dict[str, str] = field(default_factory=dict)
+    reserved: float = 0  # Seconds that the benchmarks before this one must leave to it.
+    prepares: bool = False  # It only saves a later step time, so what it finds does not count.
     verdict: str = "not run"
     seconds: float = 0
     output: str = ""
@@ -78,6 +80,8 @@ class Step:
             self.verdict, self.output = "FAILED", str(error)
         else:
             self._wait(process, seconds_left)
+        if self.prepares:
+            self.verdict, self.output = "done" if self.verdict == "passed" else "unfinished", ""
         self.seconds = time.monotonic() - start
         print(f"{self.name}: {self.verdict} ({self.seconds:.0f} s)", flush=True)
         return self.verdict == "passed"
@@ -138,12 +142,12 @@ def check_steps(device: str) -> list[Step]:
     """Steps that may run at the same time."""
     check = [*FERRULE, "check", "--device", device]
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    hardware = "tests/gpu/test_hardware.py"
     steps = [
         Step("installation", [*FERRULE, "info"]),
-        Step(
-            "streams and graphs", [*tests, "tests/gpu/test_calls.py", "tests/gpu/test_hardware.py"]
-        ),
-        *(Step(f"cases {k}/5", [*check, "--part", f"{k}/5"]) for k in range(1, 6)),
+        Step("streams, graphs and a random model", [*tests, "tests/gpu/test_calls.py", hardware]),
+        Step("a pretrained model, if online", [*tests, "-rs", "-m", "full", hardware]),
+        *(Step(f"cases {k}/6", [*check, "--part", f"{k}/6"]) for k in range(1, 7)),
         *(Step(f"large cases {k}/4", [*check, "--large", "--part", f"{k}/4"]) for k in range(1, 5)),
     ]
     for tool, part in [("memcheck", "1/13"), ("racecheck", "2/41"), ("synccheck", "3/41")]:
@@ -153,20 +157,37 @@ def check_steps(device: str) -> list[Step]:
         if not shutil.which("compute-sanitizer"):
             step.verdict = "left out: no compute-sanitizer"
         steps.append(step)
+    # FlashInfer compiles each kernel on first use, which would take all of the benchmarks' time.
+    if importlib.util.find_spec("flashinfer"):
+        bench = ["nice", *FERRULE, "bench", "--device", device, "--skip", "torch_compile"]
+        steps += [
+            Step(f"compiling FlashInfer: {words}", [*bench, *words.split()], prepares=True)
+            for words in (
+                "paged_attention --match decode",
+                "paged_attention --match prefill",
+                "sample fused_add_rms_norm silu_and_mul gelu_and_mul",
+            )
+        ]
     return steps
 
 
 def bench_steps(device: str) -> list[Step]:
     """Several, so that a fault on the GPU costs only that one's figures."""
-    groups = {
-        "dropout and causal": "softmax_dropout causal_softmax",
-        "rotary and cache": "rotary_embedding reshape_and_cache_flash",
-        "norms": "rms_norm layer_norm rms_norm_backward layer_norm_backward",
-        "softmax's gradients": "softmax_backward causal_softmax_backward softmax_dropout_backward",
-        "softmax": "softmax",
-    }
+    norms, softmaxes = "rms_norm layer_norm", "softmax causal_softmax softmax_dropout"
+    groups = [
+        ("attention", 30, "paged_attention"),
+        ("sample and linear", 15, "sample linear"),
+        ("rotary and cache", 25, "rope_and_cache rotary_embedding reshape_and_cache_flash"),
+        ("norms and activations", 40, f"fused_add_rms_norm {norms} silu_and_mul gelu_and_mul gelu"),
+        ("dropout and causal", 25, "softmax_dropout causal_softmax"),
+        ("gradients", 15, " ".join(f"{name}_backward" for name in f"{softmaxes} {norms}".split())),
+        ("softmax", 50, "softmax"),
+    ]
     bench = [*FERRULE, "bench", "--device", device]
-    return [Step(f"speed of {name}", [*bench, *names.split()]) for name, names in groups.items()]
+    return [
+        Step(f"speed of {title}", [*bench, *names.split()], reserved=seconds)
+        for title, seconds, names in groups
+    ]
 
 
 def write_report(steps: Sequence[Step], path: Path) -> None:
@@ -199,9 +220,8 @@ def run_all(build: Step, checks: Sequence[Step], benches: Sequence[Step]) -> Non
     with ThreadPoolExecutor(CORES) as pool:
         waiting = [step for step in checks if step.verdict == "not run"]
         list(pool.map(lambda step: step.run(left("checks")), waiting))
-    for index, step in enumerate(benches):  # The last is the longest, and is left the most time.
-        later = len(benches) - index - 1
-        step.run(left("bench") - (60 + 15 * later if later else 0))
+    for index, step in enumerate(benches):
+        step.run(left("bench") - sum(later.reserved for later in benches[index + 1 :]))
 
 
 def main() -> int:

@@ -11,7 +11,8 @@ import ferrule
 from ferrule._bench import CPU_PEERS, GPU_PEERS, NPU_PEERS, bench, load_peers, on_cpu
 from ferrule._check import check
 from ferrule._info import describe
-from ferrule._specs import DEVICE_SPECS, SPECS, ascend
+from ferrule._specs import SPECS, ascend
+from ferrule._specs.arena import QuickArena
 from ferrule._specs.spec import Spec, call_directly
 
 
@@ -134,7 +135,7 @@ def _bench(specs: list[Spec], options: argparse.Namespace) -> bool:
     names: Sequence[str] = GPU_PEERS if on_gpu else CPU_PEERS
     if on_gpu and _is_npu(options.device):
         names = NPU_PEERS
-        cases = [(spec, case) for spec, case in cases if not ascend.lacks(case.build()[1])]
+        cases = [(s, case) for s, case in cases if not ascend.lacks(case.build(QuickArena)[1])]
     if not cases:
         return False
     peers = load_peers(name for name in names if name not in options.skip)
@@ -163,10 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ferrule.set_num_threads(options.threads)
     if options.target:
         ferrule.set_cpu_target(options.target)
-    available = SPECS if options.device is None else DEVICE_SPECS
-    if missing := [name for name in options.operators if name not in available]:
-        parser.error(f"only the CPU has {', '.join(missing)}")
-    specs = [SPECS[name] for name in options.operators or available]
+    specs = [SPECS[name] for name in options.operators or SPECS]
     if options.command == "check":
         return 0 if _check(specs, options) else 1
     if not _bench(specs, options):

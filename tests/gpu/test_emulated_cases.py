@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule._specs import DEVICE_SPECS, softmax, softmax_dropout
+from ferrule._specs import SPECS, softmax, softmax_dropout
 from ferrule._specs.arena import FLOATING_TYPES, LAYOUTS
 from ferrule._specs.spec import Case, verify
 from native_runner import NativeRunner
@@ -28,13 +28,13 @@ def is_small(case):
     return sum(buffer.nbytes for buffer in arena.buffers) <= SMALL_BYTES
 
 
-@pytest.mark.parametrize("name", DEVICE_SPECS)
+@pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_case_list(name, small, emulated_executors):
-    cases = [case for case in DEVICE_SPECS[name].cases() if is_small(case) == small]
+    cases = [case for case in SPECS[name].cases() if is_small(case) == small]
     assert cases
     for case in cases:
-        verify(DEVICE_SPECS[name], case, emulated_executors)
+        verify(SPECS[name], case, emulated_executors)
 
 
 def test_32_lanes_without_clusters(native_command):

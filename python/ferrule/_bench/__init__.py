@@ -15,7 +15,7 @@ from ferrule._specs.spec import Case, Spec
 # Each is a module here with a VERSION, and for each operator that the peer has, a function of the
 # operator's arguments that yields contenders. Importing it fails if the peer is not installed.
 CPU_PEERS = ("torch", "torch_compile", "onnxruntime", "onednn", "transformers")
-GPU_PEERS = ("torch", "torch_compile", "flashinfer", "liger")
+GPU_PEERS = ("torch", "torch_compile", "sdpa", "unfused", "flashinfer", "liger")
 NPU_PEERS = ("torch", "torch_npu")
 
 Peers = dict[str, ModuleType]

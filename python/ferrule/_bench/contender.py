@@ -19,6 +19,8 @@ class Contender:
     result: Callable[[], Array | None] | None = None
     # Stands in for comparing results, where those are random.
     agrees: Callable[[], bool] | None = None
+    # On a device: runs it once and moves its new results to where Ferrule writes its own.
+    store: Callable[[], None] | None = None
 
 
 def as_users_call(spec: Spec, arguments: Arguments) -> Callable[[], object]:

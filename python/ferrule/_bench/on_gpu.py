@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from types import ModuleType
@@ -12,9 +13,12 @@ from tqdm import tqdm
 
 from ferrule._bench import report
 from ferrule._bench.contender import Contender, as_users_call
+from ferrule._bench.targets import h100_targets
 from ferrule._specs.accuracy import MismatchError
-from ferrule._specs.mirror import Mirror
-from ferrule._specs.spec import Case, Spec
+from ferrule._specs.arena import QuickArena
+from ferrule._specs.mirror import Mirror, as_array
+from ferrule._specs.sample import could_draw
+from ferrule._specs.spec import Arguments, Case, Spec
 
 Run = Callable[[], object]
 
@@ -22,12 +26,13 @@ _ROUNDS = 5
 _CALLS_IN_A_GRAPH = 16  # Also the most copies, so data far smaller than the L2 stays there.
 # Causal softmax skips a quarter of its bytes. Nothing that is timed rightly gains more.
 _MOST_OVER_COPY = 1.5
+_MULTIPLY_ADDS_A_BYTE = 100  # Past this, arithmetic is the limit and a copy says nothing.
 
 
 def measure(
     device: torch.device, spec: Spec, case: Case, peers: dict[str, ModuleType]
 ) -> report.Result:
-    _, arguments = case.build()
+    _, arguments = case.build(QuickArena)
     traffic = spec.bytes_moved(**arguments)
     cache = l2_bytes(device)
     count = min(math.ceil(4 * cache / traffic), _CALLS_IN_A_GRAPH)
@@ -39,17 +44,27 @@ def measure(
         ("copy", capture(device, _copies(traffic, count, device))),
     ]
     our_outputs = _outputs(ours[0], mirrors[0])
-    for name, peer in peers.items():
+
+    @contextmanager
+    def or_left_out(name: str) -> Iterator[None]:
         try:
-            for ways in _contenders(peer, spec, mirrors):
-                theirs = _outputs(ways[0].run, mirrors[0])
-                if not _agree(our_outputs, theirs, drops=bool(arguments.get("dropout_prob"))):
-                    raise MismatchError(f"Ferrule and {name} differ on {spec.name} {case.name}")
-                graphs.append((ways[0].name, capture(device, [way.run for way in ways])))
+            yield
         except Exception as error:
             if name == "torch":  # It is what checks Ferrule's result.
                 raise
             tqdm.write(f"Leaving out {name} for {spec.name} {case.name}: {error}", sys.stderr)
+
+    def enter(ways: Sequence[Contender]) -> None:
+        first = ways[0]
+        if not _agree(our_outputs, _outputs(first.store or first.run, mirrors[0]), arguments):
+            raise MismatchError(f"Ferrule and {first.name} differ on {spec.name} {case.name}")
+        graphs.append((first.name, capture(device, [way.run for way in ways])))
+
+    for name, peer in peers.items():
+        with or_left_out(name):
+            for ways in _contenders(peer, spec, mirrors):
+                with or_left_out(ways[0].name):  # Its other ways may still work.
+                    enter(ways)
 
     best: dict[str, float] = {}
     for _ in range(_ROUNDS):
@@ -58,7 +73,15 @@ def measure(
     copy = best.pop("copy")
     if traffic * count > 2 * cache and min(best.values()) * _MOST_OVER_COPY < copy:
         raise RuntimeError(f"{spec.name} {case.name}: {best} beats a copy's {copy} s, so is wrong")
-    return report.Result(spec.name, case.name, {"torch": best.pop("ferrule")}, best, copy)
+    work = spec.multiply_adds(**arguments) if spec.multiply_adds else 0
+    return report.Result(
+        spec.name,
+        case.name,
+        {"torch": best.pop("ferrule")},
+        best,
+        copy if work < _MULTIPLY_ADDS_A_BYTE * traffic else None,
+        {} if device.type == "npu" else h100_targets(spec, arguments),
+    )
 
 
 def l2_bytes(device: torch.device) -> int:
@@ -108,15 +131,21 @@ def _outputs(run: Run, mirror: Mirror) -> list[torch.Tensor]:
     result = run()
     if not isinstance(result, torch.Tensor):
         result = mirror.arguments.get("out")
-    written = mirror.arguments.values() if result is None else [result]
-    return [value.clone() for value in written if isinstance(value, torch.Tensor)]
+    if result is not None:
+        return [result.flatten().clone()]
+    tensors = filter(torch.is_tensor, mirror.arguments.values())
+    return [tensor.flatten().clone() for tensor in tensors if tensor.is_floating_point()]
 
 
-def _agree(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], drops: bool) -> bool:
-    """Whether both did the same job. A peer need not be as accurate, and its mask is its own."""
+def _agree(
+    ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], arguments: Arguments
+) -> bool:
+    """Whether both did the same job. A peer need not be as accurate, and its draws are its own."""
+    if "logits" in arguments:
+        return all(could_draw(as_array(tokens), **arguments) for tokens in (*ours, *theirs))
     for pair in zip(ours, theirs, strict=True):
         a, b = (tensor.float().nan_to_num() for tensor in pair)
-        if drops:
+        if arguments.get("dropout_prob"):
             a, b = a * (b != 0), b * (a != 0)
         if not (a - b).square().sum() < 0.05**2 * b.square().sum():
             return False

@@ -198,13 +198,16 @@ def linear(x: Array, weight: Array, bias: None, out: Array) -> Iterator[Contende
         yield Contender("torch", partial(torch.mv, weights, rows[0], out=result[0]))
 
 
-def paged_attention(
+def sdpa_calls(
     query: Array, block_table: Array, seq_lens: Array, **rest: Any
-) -> Iterator[Contender]:
-    """SDPA on sequences of one length, which are gathered from their pages beforehand."""
+) -> Iterator[Callable[[], torch.Tensor]]:
+    """SDPA on sequences of one length, which are gathered from their pages beforehand.
+
+    Each result has its elements in the order of Ferrule's.
+    """
     batch, length = len(seq_lens), int(seq_lens[0])
     q = as_tensor(query).unflatten(0, (batch, -1)).transpose(1, 2)
-    pages = as_tensor(block_table)[:, :-1].long()
+    pages = as_tensor(block_table)[:, : -(-length // rest["key_cache"].shape[1])].long()
     k, v = (
         as_tensor(rest[name])
         .to(q.dtype)[pages]
@@ -216,15 +219,40 @@ def paged_attention(
     attend = torch.nn.functional.scaled_dot_product_attention
     tokens = q.shape[2]
     mask = ~hidden_keys(q.new_empty(tokens, length)) if 1 < tokens < length else None
-    runs = [partial(attend, q, k, v, mask, is_causal=tokens == length, enable_gqa=True)]
-    if tokens == 1:  # A group of heads can pass for as many queries.
-        runs.append(partial(attend, q.reshape(batch, k.shape[1], -1, q.shape[3]), k, v))
+    grouped = partial(attend, q, k, v, mask, is_causal=tokens == length, enable_gqa=True)
+    if tokens > 1:
+        yield lambda: grouped().transpose(1, 2)
+        return
+    yield grouped
+    # A group of heads can pass for as many queries.
+    yield partial(attend, q.reshape(batch, k.shape[1], -1, q.shape[3]), k, v)
 
+
+def paged_attention(**arguments: Any) -> Iterator[Contender]:
     def result(run: Callable[[], torch.Tensor]) -> Array:
-        return run().reshape(q.shape).transpose(1, 2).flatten(0, 1).double().numpy()
+        return run().reshape(arguments["out"].shape).double().numpy()
 
-    for run in runs:
+    for run in sdpa_calls(**arguments):
         yield Contender("torch", run, partial(result, run))
+
+
+def sample(
+    logits: Array | torch.Tensor, top_p: float, temperature: float = 1, top_k: int = 0, **_: Any
+) -> Iterator[Contender]:
+    if not isinstance(logits, torch.Tensor):  # On the CPU, transformers is the peer that sorts.
+        return
+
+    def draw(rank: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+        ranked, tokens = rank()
+        shares = (ranked[:, : top_k or None].float() / temperature).softmax(-1)
+        shares.masked_fill_(shares.cumsum(-1) - shares >= top_p, 0)
+        # The winner of an exponential race, which unlike multinomial checks nothing.
+        winners = shares.div_(torch.empty_like(shares).exponential_()).argmax(-1, keepdim=True)
+        return tokens.gather(-1, winners)
+
+    yield Contender("torch", partial(draw, partial(logits.sort, descending=True)))
+    if top_k:
+        yield Contender("torch.topk", partial(draw, partial(logits.topk, top_k)))
 
 
 def rope_and_cache(

@@ -1,7 +1,7 @@
 """Benchmark results as data and as a table."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
@@ -16,6 +16,7 @@ class Result:
     ferrule: dict[str, float]  # By the kind of array passed.
     peers: dict[str, float]
     limit: float | None  # Of moving the same bytes, or of the same arithmetic.
+    targets: dict[str, float] = field(default_factory=dict)  # As `h100_targets` gives them.
 
     @property
     def seconds(self) -> float:
@@ -29,6 +30,21 @@ class Result:
     @property
     def share_of_limit(self) -> float | None:
         return None if self.limit is None else self.limit / self.seconds
+
+
+def _verdicts(result: Result) -> Iterator[str]:
+    ratios = {
+        "limit": result.share_of_limit,
+        "fastest peer": result.speedup,
+        **{peer: seconds / result.seconds for peer, seconds in result.peers.items()},
+    }
+    for name, least in result.targets.items():
+        form = "{:.0%}" if name == "limit" else "{:.2f}x"
+        if (ratio := ratios.get(name)) is None:
+            verdict = "not measured"
+        else:
+            verdict = f"{form.format(ratio)}, {'met' if ratio >= least else 'MISSED'}"
+        yield f"{form.format(least)} of {name}: {verdict}"
 
 
 def by_operator(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
@@ -87,6 +103,9 @@ def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
                     "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
                 ]
             )
+        if any(result.targets for result in group):
+            cells = ["H100 target", *("; ".join(_verdicts(result)) for result in group)]
+            rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
         lines += ["", f"### {operator}", "", *_align(rows), ""]
         lines += [
             f"- Over {peer}, {s['cases']} of {len(group)}: "

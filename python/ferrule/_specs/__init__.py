@@ -36,4 +36,3 @@ SPECS = {
         sample.SPEC,
     )
 }
-DEVICE_SPECS = {name: spec for name, spec in SPECS.items() if any(spec.gpu_benchmarks())}

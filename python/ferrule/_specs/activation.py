@@ -86,6 +86,13 @@ def _benchmarks(name: str) -> Iterator[Case]:
         yield Case(_arguments, name, shape, dtype, **options)
 
 
+def _gpu_benchmarks(name: str) -> Iterator[Case]:
+    for options in _variants(name):
+        yield Case(_arguments, name, (4096, 14336), "bf16", **options)
+    if name == "silu_and_mul":
+        yield Case(_arguments, name, (32, 14336), "bf16")
+
+
 def _bytes_moved(x: Array, out: Array, **_: Any) -> int:
     return x.nbytes + out.nbytes
 
@@ -96,7 +103,7 @@ SPECS = [
         partial(_formula, name),
         partial(_cases, name),
         partial(_benchmarks, name),
-        tuple,
+        partial(_gpu_benchmarks, name),
         _bytes_moved,
     )
     for name in ("silu_and_mul", "gelu_and_mul", "gelu")

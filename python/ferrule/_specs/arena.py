@@ -1,5 +1,6 @@
 """Arrays in chosen memory layouts, with sentinels around them and in every gap."""
 
+import math
 from typing import Any, Literal, get_args
 
 import ml_dtypes
@@ -73,6 +74,18 @@ class Arena:
         self.buffers.append(buffer)
         start = _MARGIN + -buffer.ctypes.data % _ALIGNMENT
         return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+class QuickArena(Arena):
+    """For a GPU's benchmarks, whose values would take far longer to draw than to time."""
+
+    _PERIOD = 1_048_573  # A prime, so that rows differ.
+
+    def normal(self, shape: Shape, dtype: str, layout: Layout = "dense", scale: float = 3) -> Array:
+        drawn = super().normal((min(math.prod(shape), self._PERIOD),), dtype, scale=scale)
+        array = self.blank(shape, dtype, layout)
+        bits(array)[...] = np.resize(bits(drawn), shape)
+        return array
 
 
 def bits(array: Array) -> Array:

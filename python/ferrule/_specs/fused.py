@@ -57,6 +57,11 @@ def _add_norm_benchmarks() -> Iterator[Case]:
         yield Case(_add_norm, shape, dtype)
 
 
+def _add_norm_gpu_benchmarks() -> Iterator[Case]:
+    for rows in (32, 16384):
+        yield Case(_add_norm, (rows, 4096), "bf16")
+
+
 def _rope_formula(
     positions: Array,
     query: Array,
@@ -130,6 +135,11 @@ def _rope_benchmarks() -> Iterator[Case]:
         yield Case(_rope, shape, 4, dtype)
 
 
+def _rope_gpu_benchmarks() -> Iterator[Case]:
+    for tokens in (1, 32, 256, 8192):
+        yield Case(_rope, (tokens, 8, 128), 4, "bf16", cache="HND")
+
+
 def _rope_bytes_moved(query: Array, key: Array, value: Array, **_: Any) -> int:
     return 2 * query.nbytes + 3 * key.nbytes + 2 * value.nbytes
 
@@ -140,7 +150,7 @@ SPECS = [
         _add_norm_formula,
         _add_norm_cases,
         _add_norm_benchmarks,
-        tuple,
+        _add_norm_gpu_benchmarks,
         lambda x, **_: 4 * x.nbytes,
         in_place=True,
     ),
@@ -149,7 +159,7 @@ SPECS = [
         _rope_formula,
         _rope_cases,
         _rope_benchmarks,
-        tuple,
+        _rope_gpu_benchmarks,
         _rope_bytes_moved,
         in_place=True,
     ),

@@ -97,6 +97,11 @@ def _benchmarks() -> Iterator[Case]:
         yield Case(_arguments, (rows,), columns, depth, dtype)
 
 
+def _gpu_benchmarks() -> Iterator[Case]:
+    for shape in [(1, 28672, 4096), (32, 4096, 14336), (4096, 6144, 4096)]:
+        yield Case(_arguments, shape[:1], *shape[1:], "bf16")
+
+
 def _bytes_moved(x: Array, weight: Array, **_: Any) -> int:
     return x.nbytes + weight.nbytes
 
@@ -106,5 +111,11 @@ def _multiply_adds(x: Array, weight: Array, **_: Any) -> int:
 
 
 SPEC = Spec(
-    "linear", _formula, _cases, _benchmarks, tuple, _bytes_moved, multiply_adds=_multiply_adds
+    "linear",
+    _formula,
+    _cases,
+    _benchmarks,
+    _gpu_benchmarks,
+    _bytes_moved,
+    multiply_adds=_multiply_adds,
 )

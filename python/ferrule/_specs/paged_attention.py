@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -269,6 +269,46 @@ def _benchmarks() -> Iterator[Case]:
     yield Case(_arguments, 8, (4096,), (32, 8), 128, "bf16", fp8="fp8")
 
 
+def _full(
+    arena: Arena,
+    kind: Literal["decode", "prefill"],
+    sequences: Shape,
+    heads: tuple[int, int],
+    dim: int,
+    dtype: str,
+    cache: Literal["NHD", "HND"] = "NHD",
+    fp8: str | None = None,
+) -> Arguments:
+    """`sequences` is their number and length. Every page is filled, which is quick to build."""
+    batch, length = sequences
+    pages, tokens = -(-length // 16), batch * (length if kind == "prefill" else 1)
+    shape = (batch * pages, *((heads[1], 16) if cache == "HND" else (16, heads[1])), dim)
+    arguments: Arguments = {
+        "query": arena.normal((tokens, heads[0], dim), dtype, scale=1),
+        "block_table": arena.place(arena.rng.permutation(shape[0]).reshape(batch, -1), "i32"),
+        "seq_lens": arena.place([length] * batch, "i32"),
+        "out": arena.blank((tokens, heads[0], dim), dtype),
+    }
+    for name in ("key_cache", "value_cache"):
+        values = arena.normal(shape, FP8_TYPES[fp8] if fp8 else dtype, scale=1)
+        arguments[name] = values.swapaxes(1, 2) if cache == "HND" else values
+    if kind == "prefill":
+        arguments["cu_seqlens_q"] = arena.place(np.arange(batch + 1) * length, "i32")
+    return arguments | ({"kv_cache_dtype": fp8} if fp8 else {})
+
+
+def _gpu_benchmarks() -> Iterator[Case]:
+    yield Case(_full, "decode", (32, 4096), (32, 8), 128, "bf16")
+    yield Case(_full, "decode", (1, 65536), (32, 8), 128, "bf16", "HND")
+    yield Case(_full, "decode", (256, 1000), (28, 4), 128, "f16", "HND")
+    yield Case(_full, "decode", (16, 2048), (32, 32), 64, "f16")
+    yield Case(_full, "decode", (32, 4096), (32, 8), 128, "bf16", fp8="fp8")
+    yield Case(_full, "decode", (8, 512), (32, 8), 128, "bf16")
+    yield Case(_full, "prefill", (1, 4096), (32, 8), 128, "bf16")
+    yield Case(_full, "prefill", (8, 1024), (32, 8), 128, "bf16", "HND")
+    yield Case(_full, "prefill", (4, 2048), (16, 16), 64, "f16")
+
+
 def _bytes_moved(key_cache: Array, value_cache: Array, seq_lens: Array, **_: Any) -> int:
     return int(seq_lens.sum() * (key_cache[0, 0].nbytes + value_cache[0, 0].nbytes))
 
@@ -288,7 +328,7 @@ SPEC = Spec(
     _formula,
     _cases,
     _benchmarks,
-    tuple,
+    _gpu_benchmarks,
     _bytes_moved,
     multiply_adds=_multiply_adds,
 )

@@ -25,6 +25,17 @@ def probabilities(logits: Array, temperature: float, top_k: int, top_p: float) -
     return result
 
 
+def could_draw(
+    tokens: Array, logits: Array, top_p: float, temperature: float = 1, top_k: int = 0, **_: Any
+) -> bool:
+    """Whether the first rows' tokens pass the filters, give or take a tie or a rounded sum."""
+    for token, row in zip(tokens[:8], logits, strict=False):
+        kept = probabilities(row, temperature, top_k and top_k + 1, top_p + 0.01) > 0
+        if not (0 <= token < len(row) and row[token] >= row[kept].min()):
+            return False
+    return True
+
+
 def _formula(
     logits: Array,
     out: Array | None,
@@ -139,10 +150,23 @@ def _benchmarks() -> Iterator[Case]:
         yield Case(_arguments, shape, dtype, top_p=0.95)
 
 
+def _gpu_benchmarks() -> Iterator[Case]:
+    for rows in (1, 64):
+        yield Case(_arguments, (rows, 128256), "f32", temperature=0.8, top_k=50, top_p=0.9)
+        yield Case(_arguments, (rows, 128256), "f32", top_p=0.95)
+    yield Case(_arguments, (256, 151936), "bf16", top_k=20, top_p=0.8)
+
+
 def _bytes_moved(logits: Array, **_: Any) -> int:
     return logits.nbytes
 
 
 SPEC = Spec(
-    "sample", _formula, _cases, _benchmarks, tuple, _bytes_moved, multiply_adds=lambda **_: 0
+    "sample",
+    _formula,
+    _cases,
+    _benchmarks,
+    _gpu_benchmarks,
+    _bytes_moved,
+    multiply_adds=lambda **_: 0,
 )

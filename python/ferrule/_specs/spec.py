@@ -26,8 +26,8 @@ class Case:
         ]
         self.name = " ".join(words)
 
-    def build(self) -> tuple[Arena, Arguments]:
-        arena = Arena(zlib.crc32(self.name.encode()))
+    def build(self, kind: type[Arena] = Arena) -> tuple[Arena, Arguments]:
+        arena = kind(zlib.crc32(self.name.encode()))
         return arena, self._build(arena, *self._settings, **self._options)
 
 
@@ -41,7 +41,7 @@ class Spec:
     formula: Callable[..., list[Expected]]  # Takes the operator's own arguments.
     cases: Callable[[], Iterable[Case]]
     benchmarks: Callable[[], Iterable[Case]]
-    gpu_benchmarks: Callable[[], Iterable[Case]]  # Empty if only the CPU has the operator.
+    gpu_benchmarks: Callable[[], Iterable[Case]]
     bytes_moved: Callable[..., int]  # Read plus written.
     in_place: bool = False
     # Given where the limit is reading those bytes, or this arithmetic, and not a copy.
