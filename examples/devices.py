@@ -1,4 +1,4 @@
-"""All that differs between devices, for generate.py: who holds the memory, and how a step runs."""
+"""All that differs between devices: who holds the memory, and how a step runs."""
 
 import importlib
 import re
@@ -74,7 +74,7 @@ class Gpu(TorchDevice):
                 padded = np.concatenate([rows, padding[name][len(rows) :]])
                 buffers[name].copy_(self.torch.from_numpy(padded))
             graph.replay()
-            return result[: len(rows)]
+            return result[: len(inputs["tokens"])]
 
         return replay
 

@@ -57,6 +57,7 @@ def test_bench_as_json_and_plot(tmp_path, capsys):
         ("silu_and_mul", "silu_and_mul [1,1536] f16"),
         ("linear", "[1] 3072 576 bf16"),
         ("paged_attention", "1 [128] [32,8] 128 f32"),
+        ("paged_attention", "[77,77,77,77] [77,77,77,77] [12,12] 64 bf16"),
     ],
 )
 def test_bench_as_table(operator, match, capsys):

@@ -150,7 +150,7 @@ def check_steps(device: str) -> list[Step]:
         *(Step(f"cases {k}/6", [*check, "--part", f"{k}/6"]) for k in range(1, 7)),
         *(Step(f"large cases {k}/4", [*check, "--large", "--part", f"{k}/4"]) for k in range(1, 5)),
     ]
-    for tool, part in [("memcheck", "1/13"), ("racecheck", "2/41"), ("synccheck", "3/41")]:
+    for tool, part in [("memcheck", "1/19"), ("racecheck", "2/61"), ("synccheck", "3/61")]:
         options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=ferrule"]
         command = ["compute-sanitizer", *options, *check, "--part", part]
         step = Step(tool, command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
@@ -165,7 +165,7 @@ def check_steps(device: str) -> list[Step]:
             for words in (
                 "paged_attention --match decode",
                 "paged_attention --match prefill",
-                "sample fused_add_rms_norm silu_and_mul gelu_and_mul",
+                "sample fused_add_rms_norm rms_norm layer_norm silu_and_mul gelu_and_mul",
             )
         ]
     return steps
@@ -173,14 +173,18 @@ def check_steps(device: str) -> list[Step]:
 
 def bench_steps(device: str) -> list[Step]:
     """Several, so that a fault on the GPU costs only that one's figures."""
-    norms, softmaxes = "rms_norm layer_norm", "softmax causal_softmax softmax_dropout"
+    gradients = (
+        "softmax_backward causal_softmax_backward softmax_dropout_backward "
+        "rms_norm_backward layer_norm_backward"
+    )
     groups = [
         ("attention", 30, "paged_attention"),
         ("sample and linear", 15, "sample linear"),
         ("rotary and cache", 25, "rope_and_cache rotary_embedding reshape_and_cache_flash"),
-        ("norms and activations", 40, f"fused_add_rms_norm {norms} silu_and_mul gelu_and_mul gelu"),
+        ("norms", 20, "fused_add_rms_norm rms_norm layer_norm"),
+        ("activations", 20, "silu_and_mul gelu_and_mul gelu"),
         ("dropout and causal", 25, "softmax_dropout causal_softmax"),
-        ("gradients", 15, " ".join(f"{name}_backward" for name in f"{softmaxes} {norms}".split())),
+        ("gradients", 15, gradients),
         ("softmax", 50, "softmax"),
     ]
     bench = [*FERRULE, "bench", "--device", device]
