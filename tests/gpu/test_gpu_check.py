@@ -128,6 +128,7 @@ def test_each_benchmark_beside_pytorch(name, monkeypatch):
 def test_a_token_that_the_filters_forbid_gives_no_figure(index, monkeypatch):
     spec, peers = SPECS["sample"], load_peers(["torch"])
     case = list(spec.gpu_benchmarks())[index]
+    monkeypatch.setattr(on_gpu, "_MOST_OVER_COPY", float("inf"))
     assert on_gpu.measure(CPU, spec, case, peers).peers
     monkeypatch.setattr(ferrule, spec.name, lambda logits, **_: logits.argmin(-1))
     with pytest.raises(MismatchError):
