@@ -29,12 +29,12 @@ FERRULE_HOST_DEVICE constexpr T Clamp(T value, T lowest, T highest) {
   return value > highest ? highest : value;
 }
 
-  // In pieces, as not every vendor is known to have a 128-bit type on the device.
-  FERRULE_HOST_DEVICE constexpr uint64_t HighHalfOfProduct(uint64_t a, uint64_t b) {
-    constexpr uint64_t kLow = 0xFFFFFFFF;
-    const uint64_t middle = (a >> 32) * (b & kLow) + ((a & kLow) * (b & kLow) >> 32);
-    const uint64_t other_middle = (a & kLow) * (b >> 32) + (middle & kLow);
-    return (a >> 32) * (b >> 32) + (middle >> 32) + (other_middle >> 32);
-  }
+// In pieces, as not every vendor is known to have a 128-bit type on the device.
+FERRULE_HOST_DEVICE constexpr uint64_t HighHalfOfProduct(uint64_t a, uint64_t b) {
+  constexpr uint64_t kLow = 0xFFFFFFFF;
+  const uint64_t middle = (a >> 32) * (b & kLow) + ((a & kLow) * (b & kLow) >> 32);
+  const uint64_t other_middle = (a & kLow) * (b >> 32) + (middle & kLow);
+  return (a >> 32) * (b >> 32) + (middle >> 32) + (other_middle >> 32);
+}
 
 }  // namespace ferrule

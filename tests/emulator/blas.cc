@@ -50,7 +50,8 @@ struct Matrix {
 };
 
 // Products of f32 are exact in f64.
-__attribute__((no_sanitize("address", "undefined"))) double Dot(const float* a, const float* b, int count) {
+__attribute__((no_sanitize("address", "undefined"))) double Dot(const float* a, const float* b,
+                                                                int count) {
   double sum = 0;
   for (int i = 0; i < count; ++i) sum += double{a[i]} * b[i];
   return sum;
@@ -109,8 +110,8 @@ FERRULE_API int ferrule_blasGemmEx(Handle* handle, int a_op, int b_op, int m, in
     return kInvalidValue;
   }
   // Also what the real one allows, but would lose digits by, or allocate in a graph for.
-  if (a_type != b_type || (c_type != a_type && c_type != kF32) || compute != 68 || algorithm != -1 ||
-      handle->math_mode != 16 || handle->workspace == nullptr) {
+  if (a_type != b_type || (c_type != a_type && c_type != kF32) || compute != 68 ||
+      algorithm != -1 || handle->math_mode != 16 || handle->workspace == nullptr) {
     return kNotSupported;
   }
   const auto run = [=, own = *handle, gain = *alpha, kept = *beta](int64_t, void*) {

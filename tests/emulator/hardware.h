@@ -13,7 +13,7 @@ struct Hardware {
   size_t most_shared_bytes;  // On the smallest GPU that is built for.
   size_t most_parameter_bytes;
   int most_cluster_blocks;  // On device 0. Device 1 has no clusters, like an A100.
-  bool has_ptx;  // Its matrix instructions and background copies.
+  bool has_ptx;             // Its matrix instructions and background copies.
 };
 
 inline constexpr Hardware kNvidia = {32, 1024, 99 << 10, 4096, 8, true};

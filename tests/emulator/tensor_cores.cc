@@ -53,7 +53,8 @@ void Multiply(void* const* lanes) {
       const bool upper = i < 2 || (i >= 4 && i < 6);
       a[upper ? group : group + 8][in_group * 2 + (i & 1) + (i < 4 ? 0 : 8)] = element(own.a, i);
     }
-    for (int i = 0; i < 4; ++i) b[in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = element(own.b, i);
+    for (int i = 0; i < 4; ++i)
+      b[in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = element(own.b, i);
   }
   float product[16][8] = {};
   for (int row = 0; row < 16; ++row) {

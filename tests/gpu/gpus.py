@@ -94,7 +94,7 @@ class ArrayOnGpu:
 
 
 def empty(shape, dtype):
-    return ArrayOnGpu(np.full(shape, np.nan, dtype))
+    return ArrayOnGpu(np.full(shape, -7, dtype))
 
 
 class EmulatedGpu:

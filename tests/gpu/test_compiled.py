@@ -14,8 +14,9 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = Path(sysconfig.get_path("platlib"))
 # For each data type: softmax's rows in two sizes, with and without dropout, and its columns; its
 # gradient's rows and columns; narrow and wide norms, both ways; two sums over rows; two rotary
-# styles; an fp8 cache. And a plain cache write for each of two element sizes.
-MAIN_KERNELS = 3 * (5 + 3 + 4 + 2 + 2 + 1) + 2
+# styles, alone and with each of two caches; an fp8 cache; three activations; attention's few and
+# many rows at three head sizes, and its merge; sample. And a plain cache write for two sizes.
+MAIN_KERNELS = 3 * (5 + 3 + 4 + 2 + 6 + 1 + 3 + 7 + 1) + 2
 
 
 def run(*command, **environment):
@@ -41,7 +42,10 @@ def main_kernels(text):
     main = {
         k: v
         for k, v in parts.items()
-        if re.search(r"(Tile|Terms|NormKernel|Rotary|CacheWrite)<(?!double)", k)
+        if re.search(
+            r"(Tile|Terms|Rotary|CacheWrite|Attend|MergeParts|(Norm|Cache|Activation|Sample)Kernel)<(?!double)",
+            k,
+        )
     }
     assert len(main) == MAIN_KERNELS
     return main
@@ -51,14 +55,48 @@ def test_sm_90_moves_16_bytes_at_once(nvidia_module):
     for name, code in main_kernels(cuobjdump("-sass", nvidia_module)).items():
         tile = re.search(r"Tile<[^,]*, (\d)", name)
         packs = int(tile[1]) if tile else 1
-        assert code.count("LDG.E.128") >= packs, name
-        assert code.count("STG.E.128") >= packs, name
+        assert len(re.findall(r"(LDG|LDGSTS)\.E\S*\.128", code)) >= packs, name
+        assert code.count("STG.E.128") >= packs or "SampleKernel" in name, name
         assert not re.search(r"\b(LDL|STL)\b", code), name
 
 
 def test_sm_90_spills_no_registers(nvidia_module):
     for name, usage in main_kernels(cuobjdump("-res-usage", nvidia_module)).items():
         assert re.search(r"STACK:0 .*LOCAL:0", usage), name
+
+
+def test_16_bit_attention_is_on_tensor_cores(nvidia_module):
+    kernels = main_kernels(cuobjdump("-sass", nvidia_module))
+    attention = {name: code for name, code in kernels.items() if "Attend<" in name}
+    assert len(attention) == 18
+    for name, code in attention.items():
+        assert ("HMMA.16816.F32" in code) == ("LDSM" in code) == ("<float" not in name), name
+
+
+CUBLAS_ABI = """
+#include <cublas_v2.h>
+#include "backends/gpu/vendors/cublas_like.h"
+using B = ferrule::gpu::CublasLike;
+static_assert(B::kPlain == CUBLAS_OP_N && B::kTransposed == CUBLAS_OP_T);
+static_assert(B::kF32 == CUDA_R_32F && B::kF16 == CUDA_R_16F && B::kBf16 == CUDA_R_16BF);
+static_assert(B::kComputeInF32 == CUBLAS_COMPUTE_32F && B::kDefaultAlgorithm == CUBLAS_GEMM_DEFAULT);
+static_assert(B::kNoRoundedPartialSums == CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+cublasStatus_t (*gemm)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
+                       const void*, const void*, cudaDataType, int, const void*, cudaDataType, int,
+                       const void*, void*, cudaDataType, int, cublasComputeType_t,
+                       cublasGemmAlgo_t) = cublasGemmEx;
+"""
+
+
+def test_the_module_can_find_cublas_and_describes_it_rightly(nvidia_module, tmp_path):
+    (tmp_path / "abi.cc").write_text(CUBLAS_ABI)
+    includes = (f"-I{ROOT / folder}" for folder in ("include", "src"))
+    run("nvcc", "-std=c++17", *includes, "-c", tmp_path / "abi.cc", "-o", tmp_path / "abi.o")
+    folder = re.search(r"RUNPATH.*\[([^]:]*)", run("readelf", "-d", nvidia_module))[1]
+    major = re.search(r"release (\d+)", run("nvcc", "--version"))[1]
+    symbols = run("nm", "--dynamic", "--defined-only", f"{folder}/libcublas.so.{major}")
+    for name in ("Create_v2", "SetMathMode", "SetStream_v2", "SetWorkspace_v2", "GemmEx"):
+        assert re.search(rf" cublas{name}\b", symbols), name
 
 
 def test_the_nvidia_build_needs_no_driver_or_toolkit(nvidia_module):

@@ -22,6 +22,38 @@ def test_work_is_only_queued_and_on_the_callers_stream(emulated, length, launche
     assert emulated.get(x).sum() == pytest.approx(1)
 
 
+def test_how_many_launches_the_inference_operators_take(emulated):
+    def launches(operator, *arguments, **options):
+        with emulated.capture() as replay:
+            operator(*arguments, **options)
+        return replay()
+
+    (q, k, v), caches = (
+        emulated.put(torch.zeros(3, 20, 2, 8)),
+        emulated.put(torch.zeros(2, 1, 20, 2, 8)),
+    )
+    indices = emulated.put(torch.arange(20))
+    table = emulated.put(torch.zeros(20, 4))
+    assert launches(ferrule.rope_and_cache, indices, q, k, v, table, True, *caches, indices) == 1
+    assert launches(ferrule.fused_add_rms_norm, q, k) == launches(ferrule.silu_and_mul, q) == 1
+    assert launches(ferrule.sample, table, top_k=3, top_p=0.5, seed=0) == 1
+    assert launches(ferrule.linear, table, table) == launches(ferrule.linear, table.T, table.T) == 1
+    assert launches(ferrule.linear, table, table, table[:, 0]) == 2
+    pages = (*caches, 0 * indices[:, None])
+    assert launches(ferrule.paged_attention, q, *pages, indices) == 3
+    assert launches(ferrule.paged_attention, q, *pages, indices[19:], indices[::19]) == 4
+
+
+def test_another_librarys_arrays_draw_new_tokens_at_each_replay(emulated):
+    with emulated.capture() as replay:
+        result = ferrule.sample(ArrayOnGpu(np.zeros((20, 3000), np.float32)))
+    draws = set()
+    for _ in range(2):
+        replay()
+        draws |= set(result.host)
+    assert len(draws) > 33
+
+
 def test_scratch_is_pytorchs_and_so_is_its_failure(emulated, monkeypatch):
     def fail(*_, **__):
         raise torch.OutOfMemoryError

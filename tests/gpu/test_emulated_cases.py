@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule._specs import SPECS, softmax, softmax_dropout
-from ferrule._specs.arena import FLOATING_TYPES, LAYOUTS
+from ferrule._specs import SPECS, paged_attention, sample, softmax, softmax_dropout
+from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS
 from ferrule._specs.spec import Case, verify
 from native_runner import NativeRunner
 
@@ -44,6 +44,7 @@ def test_32_lanes_without_clusters(native_command):
         (softmax.SOFTMAX, Case(softmax._arguments, (2, 32769), "f32", out="in_place")),
         (softmax.SOFTMAX, Case(softmax._arguments, (1025, 37), "bf16", 0)),
         (softmax_dropout.SPEC, Case(softmax_dropout._arguments, (2, 16385), "bf16", inplace=True)),
+        (sample.SPEC, Case(sample._arguments, (2, 50001), "f32", top_k=900, top_p=0.9)),
     ]:
         verify(spec, case, [partial(runner.call, "cuda:1")])
     runner.close()
@@ -69,6 +70,24 @@ def test_dropout_in_random_layouts(emulated_executors, shape, dtype, layout, add
     options = {"layout": layout, "addends": addends, "inplace": inplace}
     case = Case(softmax_dropout._arguments, shape, dtype, 0.3, mask, bias, **options)
     verify(softmax_dropout.SPEC, case, emulated_executors)
+
+
+sequences = st.tuples(st.sampled_from([0, 1, 1, 2, 5, 33, 140]), st.integers(0, 1500))
+
+
+@settings(seeded, max_examples=25)
+@given(
+    st.lists(sequences, min_size=1, max_size=4),
+    st.sampled_from([(1, 1), (4, 2), (7, 1), (17, 1)]),
+    st.sampled_from(DATA_TYPES),
+    st.sampled_from([None, "fp8"]),
+    st.sampled_from([None, 3, 700]),
+    st.booleans(),
+)
+def test_attention_on_random_batches(emulated_executors, batch, heads, dtype, fp8, window, causal):
+    options = {"fp8": fp8, "window": window, "causal": causal, "padding": 1, "return_lse": True}
+    case = Case(paged_attention._arguments, *zip(*batch, strict=True), heads, 16, dtype, **options)
+    verify(paged_attention.SPEC, case, emulated_executors)
 
 
 def test_c_api(native_command):

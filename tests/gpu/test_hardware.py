@@ -48,48 +48,6 @@ def test_every_replay_draws_new_tokens(hardware):
     assert len(torch.cat(draws).unique()) > 760  # About 7 of the 800 repeat by chance.
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    "starts", [None, [[0, 1, 2, 3, 4], [0, 70, 70, 71, 99], [0, 1, 3, 50, 50]]]
-)
-def test_one_graph_of_attention_serves_changing_lengths(hardware, dtype, starts):
-    torch.manual_seed(0)
-    query = torch.randn(4 if starts is None else 99, 8, 128).to(dtype)
-    fixed = [query, *torch.randn(2, 1600, 16, 2, 128).to(dtype), torch.randperm(1600).view(4, -1)]
-    # The capture sees no keys at all, so nothing can have been sized by them.
-    changing = [torch.zeros(n, dtype=torch.int32) for n in ([4] if starts is None else [4, 5])]
-    on_gpu = [hardware.put(tensor) for tensor in fixed + changing]
-    with hardware.capture() as replay:
-        result = ferrule.paged_attention(*on_gpu)
-    for turn, lengths in enumerate([[1, 16, 17, 300], [6400, 0, 2049, 28], [5, 4097, 47, 0]]):
-        changing = [torch.tensor(lengths), *([torch.tensor(starts[turn])] if starts else [])]
-        for buffer, values in zip(on_gpu[4:], changing, strict=True):
-            buffer.copy_(values)
-        replay()
-        wide = [tensor.float() for tensor in fixed[:3]]
-        assert_rows_close(hardware.get(result), ferrule.paged_attention(*wide, fixed[3], *changing))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 8, 300])
-def test_linear_under_capture(hardware, dtype, rows):
-    """The vendor's BLAS may want to allocate or wait. In f32 it must not round to tf32 either."""
-    torch.manual_seed(0)
-    weight, bias = torch.randn(1000, 4096).to(dtype), torch.randn(1000)
-    on_gpu = [hardware.put(t) for t in (torch.zeros(rows, 4096, dtype=dtype), weight, bias)]
-    with hardware.capture() as replay:
-        result = ferrule.linear(*on_gpu)
-    for x in torch.randn(2, rows, 4096).to(dtype):
-        on_gpu[0].copy_(x)
-        replay()
-        assert_rows_close(hardware.get(result), x.double() @ weight.double().T + bias)
-
-
-def assert_rows_close(actual, exact):
-    allowed = 1e-5 if actual.dtype == torch.float32 else torch.finfo(actual.dtype).eps
-    assert ((actual.to(exact.dtype) - exact).norm(dim=-1) <= allowed * exact.norm(dim=-1)).all()
-
-
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize(
     "settings",

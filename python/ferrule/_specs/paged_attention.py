@@ -249,6 +249,10 @@ def _cases() -> Iterator[Case]:
         dtype = DATA_TYPES[size % 3]
         yield Case(_arguments, (1, 13), (20, 20), (2, 1), size, dtype, value_dim=257 - size)
         yield Case(_arguments, (1, size), (size, size + size % 7), (1, 1), 16, dtype)
+    yield Case(_arguments, 101, (3, 0, 20), (2, 1), 8, "bf16")  # More sequences than a block plans.
+    yield Case(_arguments, (0, 1, 9) * 90, (5, 2, 11) * 90, (2, 1), 8, "f16", padding=1)
+    for dim, fp8 in product((128, 256), ("fp8", "fp8_e5m2")):
+        yield Case(_arguments, (1, 20), (300, 70), (2, 1), dim, "bf16", fp8=fp8, scales=())
     yield Case(_arguments, 0, (5,), (2, 1), 8, "f32")
     yield Case(_arguments, (), (), (2, 1), 8, "f32", padding=3, return_lse=True)
     yield Case(_arguments, 1, (5,), (0, 1), 8, "f32")

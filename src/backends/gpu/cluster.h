@@ -1,4 +1,5 @@
-// Blocks that read each other's shared memory. Where a GPU has no clusters, a block is alone in one.
+// Blocks that read each other's shared memory. Where a GPU has no clusters, a block is alone in
+// one.
 #pragma once
 
 #include "backends/gpu/vendor.h"

@@ -61,10 +61,10 @@ FERRULE_DEVICE Array<uint8_t, kSize> EncodeFp8(const Array<float, kSize>& values
 }
 
 // Exact. e5m2 is the upper byte of an f16, and e4m3 is one whose exponent is 8 too small.
-template <int kSize, class Hardware = Vendor>
-FERRULE_DEVICE Array<float, kSize> DecodeFp8(const Pack<uint8_t, kSize>& codes, bool e4m3) {
+template <bool kIsE4M3, int kSize, class Hardware = Vendor>
+FERRULE_DEVICE Array<float, kSize> DecodeFp8(const Pack<uint8_t, kSize> codes) {
   Array<float, kSize> values;
-  if (!e4m3) {
+  if constexpr (!kIsE4M3) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) values[i] = Vendor::WidenHalf(codes.Get(i) << 8);
   } else if constexpr (Hardware::kConvertsFp8) {

@@ -13,7 +13,8 @@ struct Words {
 
 // In the order of IndexFlag::Kind.
 constexpr Words kWords[] = {
-    {"rope_and_cache or rotary_embedding skipped a token: positions has", "one of cos_sin_cache's rows"},
+    {"rope_and_cache or rotary_embedding skipped a token: positions has",
+     "one of cos_sin_cache's rows"},
     {"rope_and_cache or reshape_and_cache_flash skipped a token: slot_mapping has",
      "less than the caches' blocks * block_size"},
     {"paged_attention skipped every token: cu_seqlens_q has",

@@ -31,6 +31,12 @@ const ferrule::Backend* ferrule_backend_table() {
                                          OnDevice<Norm>,
                                          OnDevice<NormBackward>,
                                          OnDevice<RotaryEmbedding>,
-                                         OnDevice<ReshapeAndCacheFlash>, OnDevice<Norm>, OnDevice<Activation>, OnDevice<Linear>, OnDevice<RopeAndCache>, OnDevice<PagedAttention>, OnDevice<Sample>};
+                                         OnDevice<ReshapeAndCacheFlash>,
+                                         OnDevice<Norm>,
+                                         OnDevice<Activation>,
+                                         OnDevice<Linear>,
+                                         OnDevice<RopeAndCache>,
+                                         OnDevice<PagedAttention>,
+                                         OnDevice<Sample>};
   return &table;
 }

@@ -24,7 +24,8 @@ struct Grid {
 template <class Kernel, class = void>
 inline constexpr int kBlocksToFit = 0;
 template <class Kernel>
-inline constexpr int kBlocksToFit<Kernel, std::void_t<decltype(Kernel::kBlocksToFit)>> = Kernel::kBlocksToFit;
+inline constexpr int kBlocksToFit<Kernel, std::void_t<decltype(Kernel::kBlocksToFit)>> =
+    Kernel::kBlocksToFit;
 
 }  // namespace ferrule::gpu
 

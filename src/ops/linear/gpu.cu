@@ -1,5 +1,5 @@
-// The vendor's BLAS multiplies. An operand in a layout that it cannot take goes through scratch, and
-// a bias is written first, for the product to be added to.
+// The vendor's BLAS multiplies. An operand in a layout that it cannot take goes through scratch,
+// and a bias is written first, for the product to be added to.
 #include <algorithm>
 #include <climits>
 #include <optional>
@@ -32,7 +32,8 @@ struct Matrix {
     if (rows.rank > 1) return std::nullopt;
     const int64_t row_stride = rows.count == 1 ? length : rows.inner().strides[0];
     const auto lines = [&](int64_t leading, int64_t least, bool transposed) {
-      const Gemm::Matrix matrix = {operand.data, operand.dtype, static_cast<int>(leading), transposed};
+      const Gemm::Matrix matrix = {operand.data, operand.dtype, static_cast<int>(leading),
+                                   transposed};
       return leading >= least && leading <= INT_MAX ? std::optional(matrix) : std::nullopt;
     };
     if (operand.stride == 1 && row_stride >= length) return lines(row_stride, length, false);
@@ -126,19 +127,22 @@ void Linear(const Context& context, const LinearParams& params) {
   const Matrix bias(params.bias, params.rows.count, 0, params.columns);
   if (params.depth == 0) return Copy(context, bias, out);
   constexpr int64_t kMostLength = INT_MAX / kAccessBytes * kAccessBytes;
-  if (const int64_t most = std::max({params.rows.count, params.columns, params.depth}); most > kMostLength) {
+  if (const int64_t most = std::max({params.rows.count, params.columns, params.depth});
+      most > kMostLength) {
     Refuse(FERRULE_UNSUPPORTED, "x or weight has ", most, " rows or columns, expected at most ",
            kMostLength, " on a GPU");
   }
 
   // A bias of another type must not be rounded before it is added.
   const bool has_bias = params.bias.data != nullptr;
-  const DType sums_type = has_bias && params.bias.dtype != params.x.dtype ? FERRULE_F32 : params.x.dtype;
+  const DType sums_type =
+      has_bias && params.bias.dtype != params.x.dtype ? FERRULE_F32 : params.x.dtype;
   const auto direct = out.ForBlas();
   const Blas blas(context);
   const Staged inputs(context, x);
   const Staged weights(context, weight);
-  const Staged sums(context, out, direct && !direct->transposed && sums_type == params.x.dtype, sums_type);
+  const Staged sums(context, out, direct && !direct->transposed && sums_type == params.x.dtype,
+                    sums_type);
 
   if (inputs.is_copy()) Copy(context, x, inputs.matrix());
   if (weights.is_copy()) Copy(context, weight, weights.matrix());

@@ -1,7 +1,7 @@
 // A block does one task for one KV head, with a running maximum and sum. Scores are to base 2.
 //
-// A tile's values arrive while it is scored, and the next tile's keys while it is weighed. The block
-// table is read a tile ahead.
+// A tile's values arrive while it is scored, and the next tile's keys while it is weighed. The
+// block table is read a tile ahead, while the keys are on their way.
 #pragma once
 
 #include <cstddef>
@@ -34,6 +34,11 @@ class Attend {
     float slope;
   };
 
+  struct Addresses {
+    std::byte* keys[kKeys];
+    std::byte* values[kKeys];
+  };
+
  public:
   static constexpr int kMostThreads = Matrix::kThreads;
   // Blocks of few rows wait for memory, and need company. The others need their registers.
@@ -53,12 +58,13 @@ class Attend {
       Tiles tiles;
       Sums sums;
     };
+    AttentionTask task;  // Here, as the registers are full.
+    int64_t kv_head;
     Denominator denominators[Matrix::kKeySquads][kRows];
     Query queries[kRows];
     std::byte* query_rows[kRows];
-    std::byte* key_rows[kKeys];
-    std::byte* value_rows[2][kKeys];  // Of this tile and the next.
-    int32_t tile_not_finite;          // The first key of the last such tile.
+    Addresses pages[2];       // Of this tile and the next.
+    int32_t tile_not_finite;  // The first key of the last such tile.
     typename Matrix::Shared matrix;
   };
 
@@ -80,25 +86,22 @@ class Attend {
   __device__ void operator()(int64_t block, Shared& shared) const {
     const Division own = kv_heads_.Divide(block);
     if (own.quotient >= *count_) return;
-    const AttentionTask task = tasks_[own.quotient];
-    const int64_t head = own.remainder;
-    auto& tiles = shared.tiles;
-
-    const int64_t first_block = BlockOf(task, task.first_key);
-    DescribeQueries(task, head, shared);
-    LocateKeys(task, head, task.first_key, first_block, shared.key_rows, shared.value_rows[0]);
+    Begin(tasks_[own.quotient], own.remainder, shared);
     __syncthreads();
-    tiles.queries.Request(shared.query_rows, queries_);
-    tiles.keys.Request(shared.key_rows, keys_);
+    const AttentionTask& task = shared.task;
+    const int64_t& head = shared.kv_head;
+    auto& tiles = shared.tiles;
+    tiles.queries.template RequestAs<T>(shared.query_rows, queries_);
+    tiles.keys.Request(shared.pages[0].keys, keys_);
 
     const float scale = params_.scale * params_.keys.Scale(head);
     Running running;
     for (int first = task.first_key, turn = 0; first < task.end_key; first += kKeys, turn ^= 1) {
       const int next = first + kKeys;
-      const int64_t next_block = BlockOf(task, next);
+      LocateKeys(task, head, next, shared.pages[turn ^ 1]);
       tiles.keys.Receive(keys_);
       __syncthreads();
-      tiles.values.Request(shared.value_rows[turn], values_);
+      tiles.values.Request(shared.pages[turn].values, values_);
 
       Scores scores = {};
       Matrix::Score(tiles.queries, tiles.keys, task.rows, scores);
@@ -107,23 +110,27 @@ class Attend {
       const bool hides = first < latest.first_key || next > earliest.end_key;
       Adjust(scores, scale, first, hides, shared);
 
-      LocateKeys(task, head, next, next_block, shared.key_rows, shared.value_rows[turn ^ 1]);
       tiles.values.Receive(values_);
       const bool views_differ = hides && earliest.token != latest.token;
       if (views_differ && !tiles.values.OwnAreFinite()) shared.tile_not_finite = first;
       __syncthreads();
-      if (next < task.end_key) tiles.keys.Request(shared.key_rows, keys_);
-      if (views_differ && shared.tile_not_finite == first) MoveAllButFinite(first, shared, running);
+      if (next < task.end_key) tiles.keys.Request(shared.pages[turn ^ 1].keys, keys_);
 
       running.Exponentiate(scores);
+      if (views_differ && shared.tile_not_finite == first) MoveAllButFinite(first, shared, running);
       Matrix::Weigh(scores, tiles.values, task.rows, shared.matrix, running.results);
+      if constexpr (Matrix::kRoundsWeights && std::is_same_v<T, Half>) {
+        // Many small weights' errors average out, but a few large ones' would pass f16's bound.
+        if (!running.AnyStandsOut()) continue;
+        KeepRoundingErrors(scores);
+        Matrix::Weigh(scores, tiles.values, task.rows, shared.matrix, running.results);
+      }
     }
-    // A task with no keys has yet to receive what it asked for.
-    tiles.queries.Receive(queries_);
+    WaitForCopies();  // A task with no keys has not yet.
     __syncthreads();
     running.Publish(params_.values.Scale(head), shared);
     __syncthreads();
-    Write(tasks_[own.quotient], shared);
+    Write(task, shared);
   }
 
  private:
@@ -140,8 +147,10 @@ class Attend {
 #pragma unroll
       for (int row = 0; row < kOwnRows; ++row) {
         const float before = largest[row];
-        largest[row] = Max(before, OverQuarters<Maximum>(Fold<Maximum, 1>(scores[row])[0]));
+        const float of_tile = OverQuarters<Maximum>(Fold<Maximum, 1>(scores[row])[0]);
+        largest[row] = Max(before, of_tile);
         const float base = BaseOf(largest[row]);
+        heaviest[row] = Vendor::Exp2(of_tile - base);
         const float factor = Vendor::Exp2(before - base);
 #pragma unroll
         for (int i = 0; i < Matrix::kOwnKeys; ++i)
@@ -152,11 +161,24 @@ class Attend {
       }
     }
 
+    // Whether any of the warp's last weights is a sixteenth of its row's so far.
+    FERRULE_DEVICE bool AnyStandsOut() const {
+      float excess = 0;
+#pragma unroll
+      for (int row = 0; row < kOwnRows; ++row)
+        excess = Max(excess, 16 * heaviest[row] - OverQuarters<Sum>(sums[row]));
+#pragma unroll
+      for (int distance = 4; distance < kLanes; distance *= 2)
+        excess = Max(excess, Vendor::ShuffleXor(excess, distance));
+      return excess > 0;
+    }
+
     FERRULE_DEVICE void Publish(float scale, Shared& shared) const {
 #pragma unroll
       for (int row = 0; row < kOwnRows; ++row) {
         const Denominator whole = {largest[row], OverQuarters<Sum>(sums[row])};
-        if (Matrix::Quarter() == 0) shared.denominators[Matrix::KeySquad()][Matrix::Row(row)] = whole;
+        if (Matrix::Quarter() == 0)
+          shared.denominators[Matrix::KeySquad()][Matrix::Row(row)] = whole;
         auto* packs = shared.sums.values[Matrix::KeySquad()][Matrix::Row(row)];
 #pragma unroll
         for (int i = 0; i < Matrix::kOwnColumns; ++i) {
@@ -168,6 +190,7 @@ class Attend {
 
     Array<float, kOwnRows> largest = Array<float, kOwnRows>::Filled(-INFINITY);
     Array<float, kOwnRows> sums = {};
+    Array<float, kOwnRows> heaviest;  // Of the last tile's weights.
     typename Matrix::Results results = {};
   };
 
@@ -180,11 +203,20 @@ class Attend {
             kPerAccess<T>};
   }
 
+  FERRULE_DEVICE void Begin(const AttentionTask task, int64_t kv_head, Shared& shared) const {
+    if (threadIdx.x == 0) {
+      shared.task = task;
+      shared.kv_head = kv_head;
+      shared.tile_not_finite = -1;
+    }
+    DescribeQueries(task, kv_head, shared);
+    LocateKeys(task, kv_head, task.first_key, shared.pages[0]);
+  }
+
   // Rows past the task's are zeros, and see what its last does.
   FERRULE_DEVICE void DescribeQueries(const AttentionTask& task, int64_t kv_head,
                                       Shared& shared) const {
     const int row = threadIdx.x;
-    if (row == 0) shared.tile_not_finite = -1;
     if (row >= kRows) return;
     const Division place = group_.Divide(task.first_row + Min(row, task.rows - 1));
     const auto token = static_cast<int32_t>(place.quotient);
@@ -199,31 +231,28 @@ class Attend {
         static_cast<int32_t>(end),
         params_.slopes == nullptr ? 0 : params_.slopes[head * params_.slope_stride] * kLog2E};
     const int64_t offset = params_.query.Offset(task.first_token + token, head);
-    shared.query_rows[row] = row < task.rows ? params_.query.data + offset * SizeOf(params_.dtype) : nullptr;
+    shared.query_rows[row] =
+        row < task.rows ? params_.query.data + offset * SizeOf(params_.dtype) : nullptr;
   }
 
   // Thread i looks up key first + i.
-  FERRULE_DEVICE int64_t BlockOf(const AttentionTask& task, int first) const {
-    const int key = first + threadIdx.x;
-    if (threadIdx.x >= kKeys || key >= task.end_key) return 0;
-    return params_.block_table.At(task.sequence, block_size_.Divide(key).quotient);
-  }
-
-  FERRULE_DEVICE void LocateKeys(const AttentionTask& task, int64_t head, int first, int64_t block,
-                                 std::byte** key_rows, std::byte** value_rows) const {
+  FERRULE_DEVICE void LocateKeys(const AttentionTask& task, int64_t head, int first,
+                                 Addresses& addresses) const {
     if (threadIdx.x >= kKeys) return;
     const int key = first + threadIdx.x;
     const bool wanted = key < task.end_key;
+    const Division page = block_size_.Divide(key);
+    const int64_t block = wanted ? params_.block_table.At(task.sequence, page.quotient) : 0;
     const bool exists = block >= 0 && block < params_.blocks;
     if (wanted && !exists) flag_.Raise(IndexFlag::kBlock, block);
-    const PagedCache::Place place = {block, block_size_.Divide(key).remainder};
+    const PagedCache::Place place = {block, page.remainder};
     const int64_t bytes = keys_.IsFp8() ? 1 : sizeof(T);
     const auto locate = [&](const PagedCache& cache) -> std::byte* {
       if (!wanted || !exists) return nullptr;
       return cache.cache + (cache.Offset(place) + head * cache.cache_head_stride) * bytes;
     };
-    key_rows[threadIdx.x] = locate(params_.keys);
-    value_rows[threadIdx.x] = locate(params_.values);
+    addresses.keys[threadIdx.x] = locate(params_.keys);
+    addresses.values[threadIdx.x] = locate(params_.values);
   }
 
   // From dot products to the scores that softmax takes.
@@ -255,6 +284,16 @@ class Attend {
       each([](float score, const Query& query, int key) {
         return query.Sees(key) ? score : -INFINITY;
       });
+    }
+  }
+
+  FERRULE_DEVICE static void KeepRoundingErrors(Scores& weights) {
+#pragma unroll
+    for (int row = 0; row < kOwnRows; ++row) {
+      const auto rounded =
+          Fragment<T, 1, Matrix::kOwnKeys>::From(weights[row]).template As<float>();
+#pragma unroll
+      for (int i = 0; i < Matrix::kOwnKeys; ++i) weights[row][i] -= rounded[i];
     }
   }
 

@@ -53,6 +53,8 @@ struct TensorCores : Base {
   using typename Base::KeyTile, typename Base::QueryTile, typename Base::Results,
       typename Base::Scores;
 
+  static constexpr bool kRoundsWeights = true;  // To T.
+
   struct Shared {};
 
   FERRULE_DEVICE static int Column(int i) { return i / 2 * 8 + 2 * Quarter() + i % 2; }
@@ -135,6 +137,8 @@ struct PlainArithmetic : Base {
   using Base::FirstKey, Base::Lane, Base::Quarter, Base::Row;
   using typename Base::KeyTile, typename Base::QueryTile, typename Base::Results,
       typename Base::Scores;
+
+  static constexpr bool kRoundsWeights = false;
 
   struct Shared {
     float weights[Base::kRows][Base::kKeys + 1];

@@ -152,7 +152,8 @@ struct Planner : KernelDefaults {
                                      first_partial + own * sequence.parts, sequence.parts};
     } else {
       const TileSize tile = line == kFewRows ? few.tile : many.tile;
-      schedule.tasks[line][item] = TaskOf(first_sequence + owner, sequence, tile, own, first_partial);
+      schedule.tasks[line][item] =
+          TaskOf(first_sequence + owner, sequence, tile, own, first_partial);
     }
   }
 
@@ -164,7 +165,8 @@ struct Planner : KernelDefaults {
     const int64_t first_row = Max<int64_t>(end_row - tile.rows, 0);
     const int64_t position = sequence.length - sequence.tokens;
     const int64_t first = params.FirstKey(position + first_row / group);
-    const int64_t end = Max(params.EndKey(position + (end_row - 1) / group, sequence.length), first);
+    const int64_t end =
+        Max(params.EndKey(position + (end_row - 1) / group, sequence.length), first);
     const auto steps = CeilDiv<int64_t>(end - first, tile.keys);
     const auto start_of = [&](int64_t which) {
       return static_cast<int32_t>(Min(first + steps * which / sequence.parts * tile.keys, end));
@@ -193,7 +195,8 @@ struct Planner : KernelDefaults {
 
 AttentionPlan::AttentionPlan(const Context& context, const AttentionParams& params, TileSize few,
                              TileSize many)
-    : bounds_{BoundsOf(params, kFewRows, few, few.rows), BoundsOf(params, kManyRows, many, few.rows)},
+    : bounds_{BoundsOf(params, kFewRows, few, few.rows),
+              BoundsOf(params, kManyRows, many, few.rows)},
       scratch_(context, LayOut(params, nullptr)) {
   LayOut(params, scratch_.As<std::byte>());
   Launch(context, {1, Planner::kMostThreads},

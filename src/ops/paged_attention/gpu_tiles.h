@@ -30,6 +30,11 @@ struct RowFormat {
   bool whole_packs;  // Whether every pack is dense and aligned.
 };
 
+template <class Hardware = Vendor>
+FERRULE_DEVICE void WaitForCopies() {
+  if constexpr (Hardware::kCopiesInBackground) Hardware::WaitForCopies();
+}
+
 // The whole block calls each function. A thread touches only its own packs.
 template <class T, int kRows, int kDim, int kThreads>
 class SharedTile {
@@ -40,19 +45,55 @@ class SharedTile {
 
   // Starts to copy. A null row gives zeros. fp8 waits in the first bytes of its pack.
   FERRULE_DEVICE void Request(std::byte* const* rows, const RowFormat& format) {
-    format.IsFp8() ? Copy<uint8_t>(rows, format) : Copy<T>(rows, format);
+    format.IsFp8() ? RequestAs<uint8_t>(rows, format) : RequestAs<T>(rows, format);
+  }
+
+  template <class Element, class Hardware = Vendor>
+  FERRULE_DEVICE void RequestAs(std::byte* const* rows, const RowFormat& format) {
+    using Raw = Pack<Element, kWidth>;
+    const int pack = threadIdx.x % kPacks;
+    const int left = format.dim - pack * kWidth;
+    const auto own = [&](int i) { return reinterpret_cast<Raw*>(&Own(i)); };
+    const auto row_of = [&](int i) { return reinterpret_cast<const Raw*>(rows[OwnRow(i)]); };
+    if (!format.whole_packs) {
+#pragma unroll 1
+      for (int i = 0; i < kOwnPacks; ++i) {
+        std::byte* row = rows[OwnRow(i)];
+        Raw loaded = {};
+        if (row != nullptr && left > 0) {
+          const Placement from = {row, pack * kWidth * format.stride, 0, format.stride};
+          loaded = Fragment<Element, 1, kWidth>::Load(from, FirstOf<kWidth>(left)).pack();
+        }
+        *own(i) = loaded;
+      }
+    } else if constexpr (Hardware::kCopiesInBackground) {
+      // Some addresses first: a copy that follows a read of shared memory has to wait for it.
+      constexpr int kAtOnce = kOwnPacks < 4 ? kOwnPacks : 4;
+#pragma unroll
+      for (int first = 0; first < kOwnPacks; first += kAtOnce) {
+        const Raw* from[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) from[i] = row_of(first + i);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          Hardware::CopyInBackground(own(first + i), from[i], pack, from[i] != nullptr && left > 0);
+      }
+    } else {
+      Raw loaded[kOwnPacks] = {};  // So that all are in flight at once.
+#pragma unroll
+      for (int i = 0; i < kOwnPacks; ++i) {
+        if (row_of(i) != nullptr && left > 0) loaded[i] = row_of(i)[pack];
+      }
+#pragma unroll
+      for (int i = 0; i < kOwnPacks; ++i) *own(i) = loaded[i];
+    }
   }
 
   // After this and a barrier, the tile is ready.
-  template <class Hardware = Vendor>
   FERRULE_DEVICE void Receive(const RowFormat& format) {
-    if constexpr (Hardware::kCopiesInBackground) Hardware::WaitForCopies();
-    if (!format.IsFp8()) return;
-#pragma unroll
-    for (int i = 0; i < kOwnPacks; ++i) {
-      const auto codes = *reinterpret_cast<const Pack<uint8_t, kWidth>*>(&Own(i));
-      Own(i) = Packed(DecodeFp8(codes, format.dtype == FERRULE_FP8_E4M3));
-    }
+    WaitForCopies();
+    if (format.dtype == FERRULE_FP8_E4M3) Decode<true>();
+    if (format.dtype == FERRULE_FP8_E5M2) Decode<false>();
   }
 
   FERRULE_DEVICE bool OwnAreFinite() {
@@ -100,39 +141,11 @@ class SharedTile {
     return Fragment<T, 1>::From(values).pack();
   }
 
-  template <class Element, class Hardware = Vendor>
-  FERRULE_DEVICE void Copy(std::byte* const* rows, const RowFormat& format) {
-    using Raw = Pack<Element, kWidth>;
-    const int pack = threadIdx.x % kPacks;
-    const int left = format.dim - pack * kWidth;
-    const auto own = [&](int i) { return reinterpret_cast<Raw*>(&Own(i)); };
-    if (!format.whole_packs) {
-#pragma unroll 1
-      for (int i = 0; i < kOwnPacks; ++i) {
-        std::byte* row = rows[OwnRow(i)];
-        Raw loaded = {};
-        if (row != nullptr && left > 0) {
-          const Placement from = {row, pack * kWidth * format.stride, 0, format.stride};
-          loaded = Fragment<Element, 1, kWidth>::Load(from, FirstOf<kWidth>(left)).pack();
-        }
-        *own(i) = loaded;
-      }
-    } else if constexpr (Hardware::kCopiesInBackground) {
+  template <bool kIsE4M3>
+  FERRULE_DEVICE void Decode() {
 #pragma unroll
-      for (int i = 0; i < kOwnPacks; ++i) {
-        const auto* row = reinterpret_cast<const Raw*>(rows[OwnRow(i)]);
-        Hardware::CopyInBackground(own(i), row, pack, row != nullptr && left > 0);
-      }
-    } else {
-      Raw loaded[kOwnPacks] = {};  // So that all are in flight at once.
-#pragma unroll
-      for (int i = 0; i < kOwnPacks; ++i) {
-        const auto* row = reinterpret_cast<const Raw*>(rows[OwnRow(i)]);
-        if (row != nullptr && left > 0) loaded[i] = row[pack];
-      }
-#pragma unroll
-      for (int i = 0; i < kOwnPacks; ++i) *own(i) = loaded[i];
-    }
+    for (int i = 0; i < kOwnPacks; ++i)
+      Own(i) = Packed(DecodeFp8<kIsE4M3>(*reinterpret_cast<Pack<uint8_t, kWidth>*>(&Own(i))));
   }
 
   Stored packs_[kRows][kPacks + 1];  // The spare one puts a column's packs in different banks.

@@ -57,7 +57,8 @@ class CacheWrite : public KernelDefaults {
       return;
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) Store(sources[i], params_.sides[i], slot, {head, first, 0, exists[i]});
+    for (int i = 0; i < 2; ++i)
+      Store(sources[i], params_.sides[i], slot, {head, first, 0, exists[i]});
   }
 
   // A token past the last slot is padding.

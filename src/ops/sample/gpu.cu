@@ -42,9 +42,9 @@ class SampleKernel {
         grid_(GridFor(params)),
         block_(1, grid_.threads),
         row_blocks_(grid_.cluster_blocks),
-        warp_span_(RoundUp(
-            CeilDiv<int>(params.vocabulary, grid_.cluster_blocks * grid_.threads / kLanes),
-            Row::kStep)) {}
+        warp_span_(
+            RoundUp(CeilDiv<int>(params.vocabulary, grid_.cluster_blocks * grid_.threads / kLanes),
+                    Row::kStep)) {}
 
   Grid grid() const { return grid_; }
 
@@ -211,7 +211,8 @@ void Sample(const Context& context, const SampleParams& given) {
   SampleParams params = given;
   const ReplaySafeSeed seed(context, params.fresh, params.given.seed);
   if (params.fresh)
-    params.operands[SampleParams::kSeed] = {reinterpret_cast<std::byte*>(seed.address()), FERRULE_I64};
+    params.operands[SampleParams::kSeed] = {reinterpret_cast<std::byte*>(seed.address()),
+                                            FERRULE_I64};
   WithDataType(params.operands[SampleParams::kLogits].dtype, [&](auto type) {
     const SampleKernel<decltype(type)> kernel(context, params);
     Launch(context, kernel.grid(), kernel);

@@ -1,5 +1,5 @@
-// Finds where the top-k or the top-p of a row ends, by radix selection: each pass over the row makes
-// a histogram of one more byte of the logits that are still in doubt.
+// Finds where the top-k or the top-p of a row ends, by radix selection: each pass over the row
+// makes a histogram of one more byte of the logits that are still in doubt.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +33,8 @@ class Selector {
   };
 
   // `own_largest` is the calling thread's largest logit.
-  FERRULE_DEVICE Selector(const LogitRow<T>& row, float own_largest, const Grid& grid, Shared& shared)
+  FERRULE_DEVICE Selector(const LogitRow<T>& row, float own_largest, const Grid& grid,
+                          Shared& shared)
       : row_(row), own_largest_(own_largest), grid_(grid), shared_(shared) {}
 
   // The fewest of the logits that `within` keeps that measure share_of(their total), or more. Every
@@ -88,7 +89,8 @@ class Selector {
   FERRULE_DEVICE void Add(int bin, uint64_t amount) {
     const int copy = threadIdx.x % kCopies;
     const auto low = static_cast<uint32_t>(amount);
-    const auto high = static_cast<uint32_t>((amount + atomicAdd(&shared_.low[bin][copy], low)) >> 32);
+    const auto high =
+        static_cast<uint32_t>((amount + atomicAdd(&shared_.low[bin][copy], low)) >> 32);
     if (high != 0) atomicAdd(&shared_.high[bin][copy], high);
   }
 

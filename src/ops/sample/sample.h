@@ -33,7 +33,8 @@ struct SampleParams {
 
     // How much weight top-p keeps, at least.
     FERRULE_HOST_DEVICE uint64_t ShareOf(uint64_t total) const {
-      return Clamp<uint64_t>(static_cast<uint64_t>(ceil(top_p * static_cast<double>(total))), 0, total);
+      return Clamp<uint64_t>(static_cast<uint64_t>(ceil(top_p * static_cast<double>(total))), 0,
+                             total);
     }
 
     double temperature;
