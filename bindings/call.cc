@@ -45,17 +45,32 @@ struct TorchScratch {
 
 }  // namespace
 
-const Tensor& Call::Input(const char* argument, nb::handle object) {
+const Tensor& Call::Read(const char* argument, nb::handle object) {
   Tensor& tensor = tensors_[tensor_count_++];
   tensor.name = {op_, argument};
   if ((!torch::IsPlainTensor(object) && numpy::Read(object, tensor)) ||
       torch::Read(object, tensor) || dlpack::Read(object, tensor, tensors_[0])) {
     has_torch_ |= tensor.kind == Kind::kTorch;
     requires_grad_ |= tensor.requires_grad;
-    if (tensor.device != tensors_[0].device) RefuseDevice(tensor, tensors_[0]);
     return tensor;
   }
   RefuseObject(tensor.name, object, "a NumPy array, a PyTorch tensor or another DLPack array");
+}
+
+const Tensor& Call::Input(const char* argument, nb::handle object) {
+  const Tensor& tensor = Read(argument, object);
+  if (tensor.device != tensors_[0].device) RefuseDevice(tensor, tensors_[0]);
+  return tensor;
+}
+
+const ferrule_tensor* Call::Lengths(const char* argument, nb::handle object) {
+  if (!tensors_[0].device.is_npu()) return &Input(argument, object).view;
+  const Tensor& tensor = Read(argument, object);
+  if (tensor.device.is_gpu()) {
+    Refuse(FERRULE_INVALID_ARGUMENT, tensor.name,
+           "is on " + Spell(tensor.device) + ", expected cpu, as Ascend reads lengths on the host");
+  }
+  return &tensor.view;
 }
 
 void Call::Overwrite(const char* argument, const Tensor& tensor) {

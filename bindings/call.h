@@ -17,6 +17,8 @@ class Call {
   const ferrule_tensor* OptionalInput(const char* argument, nb::handle object) {
     return object.is_none() ? nullptr : &Input(argument, object).view;
   }
+  // Lengths, which an NPU needs on the host.
+  const ferrule_tensor* Lengths(const char* argument, nb::handle object);
   const Tensor& Output(const char* argument, nb::handle object) {
     const Tensor& tensor = Input(argument, object);
     Overwrite(argument, tensor);
@@ -91,6 +93,7 @@ class Call {
   static constexpr int64_t kLongWork = 8192;
   static constexpr int kMostTensors = 11;
 
+  const Tensor& Read(const char* argument, nb::handle object);
   ferrule_context ThreadedContext() const;
   nb::object RunOnGpu(const std::function<ferrule_status(const ferrule_context*)>& op);
   nb::object Finish(ferrule_status status);

@@ -66,7 +66,7 @@ typedef void (*ferrule_task)(void* task_data, int32_t index);
 /* Where a call runs. A NULL context means the CPU, on Ferrule's own threads. */
 typedef struct ferrule_context {
   size_t struct_size;
-  int32_t backend; /* A ferrule_backend. Every tensor of the call lives there. */
+  int32_t backend; /* A ferrule_backend. Tensors live there, unless their field says not. */
   int32_t threads; /* The most CPU threads to use. 0 means ferrule_num_threads(). */
   /* Lends the caller's threads: calls task(task_data, i) once for each i in [0, count), in any
    * order and on any threads, and returns when all have. NULL means Ferrule's own threads. */
@@ -261,7 +261,8 @@ typedef struct ferrule_paged_attention_args {
   const ferrule_tensor* query;     /* [tokens, heads, dim] */
   const ferrule_tensor* key_cache; /* As reshape_and_cache_flash writes them. */
   const ferrule_tensor* value_cache;
-  const ferrule_tensor* block_table;  /* [sequences, most blocks] */
+  const ferrule_tensor* block_table; /* [sequences, most blocks] */
+  /* On Ascend these two are in host memory, and are read before the call returns. */
   const ferrule_tensor* seq_lens;     /* [sequences]. The new tokens count too. */
   const ferrule_tensor* cu_seqlens_q; /* Optional. [sequences + 1]: where each starts in query. */
   const ferrule_tensor* out;          /* [tokens, heads, value_cache's dim], of query's type. */

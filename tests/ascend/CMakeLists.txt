@@ -6,10 +6,11 @@ target_compile_options(acl_double PRIVATE ${FERRULE_WARNINGS})
 # Each of the toolkit's headers that the back end names leads to the double's one.
 set(toolkit ${PROJECT_BINARY_DIR}/ascend_toolkit)
 set(operators
-    add amax arange bitwise_and_scalar clamp copy div dropout_do_mask dropout_gen_mask eq_scalar
-    fill_scalar floor_divide ge_scalar index_select layer_norm masked_fill_scalar mul ne_tensor
-    reduce_sum rms_norm rotary_position_embedding s_where scatter_pa_kv_cache softmax
-    softmax_backward triu)
+    add addmm amax amin arange batch_matmul bitwise_and_scalar bitwise_xor_tensor clamp copy cumsum
+    div dropout_do_mask dropout_gen_mask eq_scalar erfc exp fill_scalar floor_divide
+    fused_infer_attention_score_v3 gather ge_scalar ge_tensor index_select layer_norm log logical_or
+    lt_tensor masked_fill_scalar mm mul ne_tensor reduce_sum rms_norm rotary_position_embedding
+    s_where scatter_pa_kv_cache sigmoid softmax softmax_backward sort swi_glu tanh triu)
 list(TRANSFORM operators PREPEND aclnnop/aclnn_)
 foreach(header acl/acl aclnn/acl_meta ${operators})
   file(CONFIGURE OUTPUT ${toolkit}/include/${header}.h

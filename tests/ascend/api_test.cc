@@ -80,7 +80,7 @@ void AGoodCallDoesNotHideTheBadOneBeforeIt() {
   Session session;
   Expect(session.Turn(1) == FERRULE_OK && session.Turn(0) == FERRULE_OK);
   aclrtSynchronizeDevice();
-  ExpectRefusal(session.Turn(0), FERRULE_INVALID_INDEX, "an earlier rotary_embedding skipped");
+  ExpectRefusal(session.Turn(0), FERRULE_INVALID_INDEX, "rotary_embedding skipped");
   Expect(acl_double_tally().launches == 0);
   Expect(ferrule_synchronize(&session.context) == FERRULE_OK && session.Query() == kTurned);
 }

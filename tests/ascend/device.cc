@@ -10,8 +10,10 @@ ferrule_status RunOnDevice(Operator op, Call& call, std::ostream& notes) {
   for (const Buffer& buffer : call.buffers) {
     copies.push_back(memory.Upload(buffer.data, buffer.size, buffer.misalignment));
   }
-  for (auto& [name, tensor] : call.tensors)
-    tensor.view.data = copies[tensor.buffer] + tensor.offset;
+  for (auto& [name, tensor] : call.tensors) {
+    const bool stays_on_the_host = name == "seq_lens" || name == "cu_seqlens_q";
+    if (!stays_on_the_host) tensor.view.data = copies[tensor.buffer] + tensor.offset;
+  }
   memory.LendTo(call.context);
 
   acl_double_reset(call["failing_call"]);
@@ -19,8 +21,9 @@ ferrule_status RunOnDevice(Operator op, Call& call, std::ostream& notes) {
   const Tally tally = acl_double_tally();
   acl_double_reset(0);
   notes << "launches=" << tally.launches << " waits=" << tally.waits << " copies=" << tally.copies
-        << " copied_bytes=" << tally.copied_bytes << " scratch_bytes=" << tally.allocated_bytes
-        << " handles=" << tally.handles << " failed=" << (tally.failed ? tally.failed : "");
+        << " copied_bytes=" << tally.copied_bytes << " uploads=" << tally.uploads
+        << " scratch_bytes=" << tally.allocated_bytes << " handles=" << tally.handles
+        << " failed=" << (tally.failed ? tally.failed : "");
 
   const ferrule_status finished = ferrule_synchronize(&call.context);
   for (size_t i = 0; i < copies.size(); ++i) {

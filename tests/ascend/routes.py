@@ -11,7 +11,6 @@ from ferrule._specs.spec import Case
 PAGE = (Path(__file__).parents[2] / "docs/ascend.md").read_text()
 ROWS = re.findall(r"^\| `(\w+)` \| ([^|]+) \| [^|]+ \| (\d+) \|$", PAGE, re.MULTILINE)
 LAUNCHES = {(name, when): int(count) for name, when, count in ROWS}
-OPERATORS = sorted({name for name, _ in LAUNCHES})
 
 
 def more_tokens_than_slots(arena, tokens, layout):

@@ -1,11 +1,9 @@
 """The common case list, and what is special to Ascend, on the real back end over the double."""
 
-import itertools
 import subprocess
 
 import numpy as np
 import pytest
-from routes import OPERATORS
 
 from ferrule import UnsupportedError
 from ferrule._specs import SPECS, ascend, norm, softmax, softmax_dropout
@@ -23,7 +21,7 @@ def size(case):
     return sum(buffer.nbytes for buffer in arena.buffers)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_case_list(name, small, runner, execute):
     spec = ascend.with_own_mask(SPECS[name], execute)
@@ -39,13 +37,6 @@ def test_case_list(name, small, runner, execute):
         else:
             passed += 1
     assert passed > 0
-
-
-@pytest.mark.parametrize("name", sorted(set(SPECS) - set(OPERATORS)))
-def test_an_operator_with_no_route_is_unsupported(name, execute):
-    case = max(itertools.islice(SPECS[name].cases(), 5), key=size)  # Not an empty one.
-    with pytest.raises(UnsupportedError, match="the ascend back end does not have this operator"):
-        execute(SPECS[name], case.build()[1])
 
 
 @pytest.mark.parametrize(

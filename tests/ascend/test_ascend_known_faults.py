@@ -4,7 +4,6 @@ import inspect
 from functools import partial
 
 import pytest
-from routes import OPERATORS
 
 import ferrule
 from ferrule._specs import SPECS
@@ -27,7 +26,7 @@ def _on_the_double(monkeypatch, runner, execute):
     def call(name, signature, *arguments, **options):
         return execute(SPECS[name], signature.bind(*arguments, **options).arguments)
 
-    for name in OPERATORS:
+    for name in SPECS:
         signature = inspect.signature(getattr(ferrule, name))
         sent = partial(call, name, signature)
         sent.__signature__ = signature

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from routes import OPERATORS
 
 from ferrule._specs import SPECS, ascend, norm, softmax, softmax_backward, softmax_dropout
 from ferrule._specs import reshape_and_cache_flash as cache
@@ -76,7 +75,7 @@ def cases(draw, name):
     )
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.full)])
 def test_drawn_layouts(name, count, execute):
     spec = ascend.with_own_mask(SPECS[name], execute)

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from routes import OPERATORS
+
+from ferrule._specs import SPECS
 
 STAND_IN = Path(__file__).parent / "stand_in"
 ROOT = Path(__file__).parents[2]
@@ -46,8 +47,8 @@ def test_info(build):
 
 
 def test_check(build):
-    output = run_module(build, "ferrule", "check", *OPERATORS, "--device", "npu", "--part", "3/41")
-    assert output.count("cases on a stand-in: ok") == len(OPERATORS)
+    output = run_module(build, "ferrule", "check", *SPECS, "--device", "npu", "--part", "3/41")
+    assert output.count("cases on a stand-in: ok") == len(SPECS)
     assert "left out, as Ascend has no float64" in output
 
 

@@ -143,7 +143,8 @@ def paged_attention(
         value_cache: Like key_cache, with its own dim.
         block_table: ``[sequences, most blocks]``; int32 or int64. Only the entries of keys that
             are seen are read.
-        seq_lens: ``[sequences]``: each one's keys, the new ones included.
+        seq_lens: ``[sequences]``: each one's keys, the new ones included. With an NPU, this
+            and cu_seqlens_q stay on the CPU.
         cu_seqlens_q: ``[sequences + 1]``: where each starts in query, from 0, and where the last
             ends. None means one token a sequence.
         scale: By default ``dim ** -0.5``.

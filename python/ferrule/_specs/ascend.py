@@ -11,6 +11,8 @@ from ferrule._specs.accuracy import MismatchError
 from ferrule._specs.arena import Arena, Array, Shape
 from ferrule._specs.spec import Arguments, Executor, Spec
 
+ON_HOST = ("seq_lens", "cu_seqlens_q")
+
 
 def lacks(arguments: Arguments) -> str | None:
     """Return what these arguments need and the hardware does not have, if anything."""

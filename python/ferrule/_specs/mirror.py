@@ -23,7 +23,9 @@ class Mirror:
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Host, then device.
         self.arguments = dict(arguments)
         for name, value in arguments.items():
-            if isinstance(value, np.ndarray):
+            if isinstance(value, np.ndarray) and device.type == "npu" and name in ascend.ON_HOST:
+                self.arguments[name] = torch.from_numpy(value)
+            elif isinstance(value, np.ndarray):
                 self.arguments[name] = self._view(value)
             elif isinstance(value, np.dtype):
                 self.arguments[name] = getattr(torch, value.name)

@@ -144,10 +144,11 @@ def sample(
         )
         seed = 0 if greedy else torch.randint(2**63 - 1, (), device=logits.device)
     out = logits.new_empty(logits.shape[:-1], dtype=torch.int64) if out is None else out
+    real = torch.float32 if logits.device.type == "npu" else torch.float64
     settings = (
-        held(logits, temperature, torch.float64),
+        held(logits, temperature, real),
         held(logits, top_k, torch.int64),
-        held(logits, top_p, torch.float64),
+        held(logits, top_p, real),
     )
     _call("sample", logits, *settings, own_bits(logits, seed), own_bits(logits, offset), out)
     return out

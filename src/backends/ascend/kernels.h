@@ -12,5 +12,11 @@ void Norm(Plan& plan, const NormParams& params);
 void NormBackward(Plan& plan, const NormBackwardParams& params);
 void RotaryEmbedding(Plan& plan, const RotaryParams& params);
 void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params);
+void FusedAddRmsNorm(Plan& plan, const NormParams& params);
+void Activation(Plan& plan, const ActivationParams& params);
+void Linear(Plan& plan, const LinearParams& params);
+void RopeAndCache(Plan& plan, const RopeAndCacheParams& params);
+void PagedAttention(Plan& plan, const AttentionParams& params);
+void Sample(Plan& plan, const SampleParams& params);
 
 }  // namespace ferrule::ascend

@@ -14,6 +14,7 @@ void OnDevice(const Context& context, const Params& params) {
   ReportIndexFlag(context);
   Plan plan(context);
   kDescribe(plan, params);
+  ReturnIndexFlag(plan);
   plan.Launch();
 }
 
@@ -35,6 +36,12 @@ const ferrule::Backend* ferrule_backend_table() {
                                          .norm = OnDevice<Norm>,
                                          .norm_backward = OnDevice<NormBackward>,
                                          .rotary_embedding = OnDevice<RotaryEmbedding>,
-                                         .reshape_and_cache_flash = OnDevice<ReshapeAndCacheFlash>};
+                                         .reshape_and_cache_flash = OnDevice<ReshapeAndCacheFlash>,
+                                         .fused_add_rms_norm = OnDevice<FusedAddRmsNorm>,
+                                         .activation = OnDevice<Activation>,
+                                         .linear = OnDevice<Linear>,
+                                         .rope_and_cache = OnDevice<RopeAndCache>,
+                                         .paged_attention = OnDevice<PagedAttention>,
+                                         .sample = OnDevice<Sample>};
   return &table;
 }

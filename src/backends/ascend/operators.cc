@@ -2,20 +2,29 @@
 
 #include <aclnnop/aclnn_add.h>
 #include <aclnnop/aclnn_amax.h>
+#include <aclnnop/aclnn_amin.h>
 #include <aclnnop/aclnn_arange.h>
+#include <aclnnop/aclnn_bitwise_and_scalar.h>
 #include <aclnnop/aclnn_clamp.h>
 #include <aclnnop/aclnn_copy.h>
+#include <aclnnop/aclnn_cumsum.h>
 #include <aclnnop/aclnn_div.h>
 #include <aclnnop/aclnn_eq_scalar.h>
+#include <aclnnop/aclnn_exp.h>
 #include <aclnnop/aclnn_fill_scalar.h>
 #include <aclnnop/aclnn_floor_divide.h>
 #include <aclnnop/aclnn_ge_scalar.h>
+#include <aclnnop/aclnn_ge_tensor.h>
 #include <aclnnop/aclnn_index_select.h>
+#include <aclnnop/aclnn_log.h>
+#include <aclnnop/aclnn_logical_or.h>
+#include <aclnnop/aclnn_lt_tensor.h>
 #include <aclnnop/aclnn_masked_fill_scalar.h>
 #include <aclnnop/aclnn_mul.h>
 #include <aclnnop/aclnn_ne_tensor.h>
 #include <aclnnop/aclnn_reduce_sum.h>
 #include <aclnnop/aclnn_s_where.h>
+#include <aclnnop/aclnn_triu.h>
 
 #include <algorithm>
 #include <span>
@@ -23,12 +32,19 @@
 namespace ferrule::ascend {
 namespace {
 
-Tensor EmptyResult(Plan& plan, const Tensor& a, const Tensor& b) {
-  auto [shorter, shape] =
-      a.rank() < b.rank() ? std::pair(a.shape, b.shape) : std::pair(b.shape, a.shape);
+Shape Broadcast(const Shape& a, const Shape& b) {
+  auto [shorter, shape] = a.size() < b.size() ? std::pair(a, b) : std::pair(b, a);
   const auto shared = shape.end() - std::ssize(shorter);
   std::ranges::transform(shorter, std::span(shared, shape.end()), shared, std::ranges::max);
-  return plan.Empty(shape, a.dtype == b.dtype || b.dtype == ACL_BOOL ? a.dtype : ACL_FLOAT);
+  return shape;
+}
+
+Tensor EmptyResult(Plan& plan, const Tensor& a, const Tensor& b) {
+  return plan.Empty(Broadcast(a.shape, b.shape), a.dtype == b.dtype ? a.dtype : ACL_FLOAT);
+}
+
+Tensor EmptyVerdicts(Plan& plan, const Tensor& a, const Tensor& b) {
+  return plan.Empty(Broadcast(a.shape, b.shape), ACL_BOOL);
 }
 
 Shape Reduced(Shape shape, const Shape& axes) {
@@ -76,8 +92,16 @@ Tensor Full(Plan& plan, const Shape& shape, aclDataType dtype, Scalar value) {
 }
 
 Tensor Multiples(Plan& plan, int64_t count, int64_t step) {
+  if (step == 0) return Full(plan, {count}, ACL_INT64, 0);
   Tensor out = plan.Empty({count}, ACL_INT64);
   FERRULE_ACLNN(plan, Arange, Scalar(0), Scalar(count * step), Scalar(step), out);
+  return out;
+}
+
+Tensor UpperTriangle(Plan& plan, int64_t rows, int64_t columns, int64_t diagonal) {
+  const Tensor all = Full(plan, {rows, columns}, ACL_BOOL, 1);
+  Tensor out = plan.Empty(all.shape, ACL_BOOL);
+  FERRULE_ACLNN(plan, Triu, all, diagonal, out);
   return out;
 }
 
@@ -112,7 +136,7 @@ Tensor Divide(Plan& plan, const Tensor& a, const Tensor& b) {
 }
 
 Tensor Where(Plan& plan, const Tensor& condition, const Tensor& a, const Tensor& b) {
-  Tensor out = EmptyResult(plan, a, b);
+  Tensor out = plan.Empty(Broadcast(condition.shape, Broadcast(a.shape, b.shape)), a.dtype);
   FERRULE_ACLNN(plan, SWhere, condition, a, b, out);
   return out;
 }
@@ -120,6 +144,30 @@ Tensor Where(Plan& plan, const Tensor& condition, const Tensor& a, const Tensor&
 Tensor Scale(Plan& plan, const Tensor& x, float factor) {
   Tensor out = plan.Empty(x.shape, x.dtype);
   FERRULE_ACLNN(plan, Muls, x, Scalar(factor), out);
+  return out;
+}
+
+Tensor Shift(Plan& plan, const Tensor& x, float addend) {
+  Tensor out = plan.Empty(x.shape, x.dtype);
+  FERRULE_ACLNN(plan, Adds, x, Scalar(addend), Scalar(1.0F), out);
+  return out;
+}
+
+Tensor Exp(Plan& plan, const Tensor& x) {
+  Tensor out = plan.Empty(x.shape, x.dtype);
+  FERRULE_ACLNN(plan, Exp, x, out);
+  return out;
+}
+
+Tensor Log(Plan& plan, const Tensor& x) {
+  Tensor out = plan.Empty(x.shape, x.dtype);
+  FERRULE_ACLNN(plan, Log, x, out);
+  return out;
+}
+
+Tensor KeepBits(Plan& plan, const Tensor& x, int64_t mask) {
+  Tensor out = plan.Empty(x.shape, x.dtype);
+  FERRULE_ACLNN(plan, BitwiseAndScalar, x, Scalar(mask), out);
   return out;
 }
 
@@ -147,10 +195,33 @@ Tensor AtLeast(Plan& plan, const Tensor& x, Scalar value) {
   return out;
 }
 
+Tensor AtLeast(Plan& plan, const Tensor& a, const Tensor& b) {
+  Tensor out = EmptyVerdicts(plan, a, b);
+  FERRULE_ACLNN(plan, GeTensor, a, b, out);
+  return out;
+}
+
+Tensor Below(Plan& plan, const Tensor& a, const Tensor& b) {
+  Tensor out = EmptyVerdicts(plan, a, b);
+  FERRULE_ACLNN(plan, LtTensor, a, b, out);
+  return out;
+}
+
 Tensor Differs(Plan& plan, const Tensor& a, const Tensor& b) {
-  Tensor out = plan.Empty(a.shape, ACL_BOOL);
+  Tensor out = EmptyVerdicts(plan, a, b);
   FERRULE_ACLNN(plan, NeTensor, a, b, out);
   return out;
+}
+
+Tensor Either(Plan& plan, const Tensor& a, const Tensor& b) {
+  Tensor out = EmptyVerdicts(plan, a, b);
+  FERRULE_ACLNN(plan, LogicalOr, a, b, out);
+  return out;
+}
+
+Tensor NotFinite(Plan& plan, const Tensor& x) {
+  const Tensor zero_or_nan = Add(plan, x, x, -1);
+  return Differs(plan, zero_or_nan, zero_or_nan);
 }
 
 Tensor Largest(Plan& plan, const Tensor& x, int64_t axis) {
@@ -159,9 +230,21 @@ Tensor Largest(Plan& plan, const Tensor& x, int64_t axis) {
   return out;
 }
 
+Tensor Smallest(Plan& plan, const Tensor& x, int64_t axis) {
+  Tensor out = plan.Empty(Reduced(x.shape, {axis}), x.dtype);
+  FERRULE_ACLNN(plan, Amin, x, Shape{axis}, /*keepDim=*/true, out);
+  return out;
+}
+
 Tensor Sum(Plan& plan, const Tensor& x, const Shape& axes) {
-  Tensor out = plan.Empty(Reduced(x.shape, axes), ACL_FLOAT);
-  FERRULE_ACLNN(plan, ReduceSum, x, axes, /*keepDims=*/true, ACL_FLOAT, out);
+  Tensor out = plan.Empty(Reduced(x.shape, axes), x.dtype == ACL_BOOL ? ACL_INT64 : ACL_FLOAT);
+  FERRULE_ACLNN(plan, ReduceSum, x, axes, /*keepDims=*/true, out.dtype, out);
+  return out;
+}
+
+Tensor RunningSums(Plan& plan, const Tensor& x, int64_t axis) {
+  Tensor out = plan.Empty(x.shape, x.dtype);
+  FERRULE_ACLNN(plan, Cumsum, x, axis, x.dtype, out);
   return out;
 }
 

@@ -1,6 +1,8 @@
 #include "backends/ascend/plan.h"
 
 #include <algorithm>
+#include <cstring>
+#include <tuple>
 
 #include "backends/device_context.h"
 #include "core/error.h"
@@ -18,6 +20,19 @@ using Executor = std::unique_ptr<aclOpExecutor, DestroyExecutor>;
 // CANN asks for 32 spare bytes after each piece of a pool, past a whole number of 32s.
 std::byte* Borrow(const Context& context, int64_t bytes) {
   return static_cast<std::byte*>(BorrowScratch(context, RoundUp(bytes, kAlignment) + kAlignment));
+}
+
+aclTensor* Create(const Tensor& tensor) {
+  // The vendor takes an aligned address, and the rest as an offset.
+  const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % kAlignment);
+  const int64_t offset = skew / SizeOf(tensor.dtype);
+  const int64_t storage = offset + tensor.span();
+  Shape strides = DenseStrides(tensor.shape);
+  for (int64_t axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] > 1) strides[axis] = tensor.strides[axis];
+  }
+  return aclCreateTensor(tensor.shape.data(), tensor.rank(), tensor.dtype, strides.data(), offset,
+                         ACL_FORMAT_ND, &storage, 1, tensor.data - skew);
 }
 
 }  // namespace
@@ -41,6 +56,19 @@ Tensor Plan::Empty(const Shape& shape, aclDataType dtype) {
   return {block->data, dtype, shape, DenseStrides(shape), lease};
 }
 
+Tensor Plan::Upload(const std::vector<int64_t>& values) {
+  struct alignas(64) Line {  // As both ends of a queued copy must be.
+    std::byte bytes[64];
+  };
+  const size_t bytes = values.size() * sizeof(int64_t);
+  const auto lines = std::make_shared<std::vector<Line>>(CeilDiv(bytes, sizeof(Line)));
+  std::memcpy(lines->data(), values.data(), bytes);
+  handles_.push_back(lines);
+  Tensor tensor = Empty({std::ssize(values)}, ACL_INT64);
+  AddCopy(tensor.data, lines->data(), bytes, ACL_MEMCPY_HOST_TO_BUF_TO_DEVICE);
+  return tensor;
+}
+
 template <class Handle>
 Handle* Plan::Keep(Handle* handle, const char* creator, aclnnStatus (*destroy)(const Handle*)) {
   CheckHandle(handle, creator);
@@ -49,17 +77,17 @@ Handle* Plan::Keep(Handle* handle, const char* creator, aclnnStatus (*destroy)(c
 }
 
 aclTensor* Plan::ToVendor(const Tensor& tensor) {
-  // The vendor takes an aligned address, and the rest as an offset.
-  const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % kAlignment);
-  const int64_t offset = skew / SizeOf(tensor.dtype);
-  const int64_t storage = offset + tensor.span();
-  Shape strides = DenseStrides(tensor.shape);
-  for (int64_t axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.shape[axis] > 1) strides[axis] = tensor.strides[axis];
-  }
-  return Keep(aclCreateTensor(tensor.shape.data(), tensor.rank(), tensor.dtype, strides.data(),
-                              offset, ACL_FORMAT_ND, &storage, 1, tensor.data - skew),
-              "aclCreateTensor", aclDestroyTensor);
+  return Keep(Create(tensor), "aclCreateTensor", aclDestroyTensor);
+}
+
+aclTensorList* Plan::ToVendor(const ListOfOne& list) {
+  std::unique_ptr<const aclTensor, decltype(&aclDestroyTensor)> owner(Create(list.tensor),
+                                                                      aclDestroyTensor);
+  const aclTensor* tensor = owner.get();
+  CheckHandle(tensor, "aclCreateTensor");
+  aclTensorList* handle = aclCreateTensorList(&tensor, 1);
+  if (handle != nullptr) std::ignore = owner.release();  // A list destroys its tensors.
+  return Keep(handle, "aclCreateTensorList", aclDestroyTensorList);
 }
 
 aclScalar* Plan::ToVendor(const Scalar& scalar) {
@@ -69,6 +97,7 @@ aclScalar* Plan::ToVendor(const Scalar& scalar) {
 }
 
 aclIntArray* Plan::ToVendor(const Shape& values) {
+  if (values.empty()) return nullptr;
   return Keep(aclCreateIntArray(values.data(), values.size()), "aclCreateIntArray",
               aclDestroyIntArray);
 }

@@ -26,6 +26,11 @@ namespace ferrule::ascend {
 
 using Scalar = std::variant<int64_t, float>;
 
+// For an operator that takes a list of tensors.
+struct ListOfOne {
+  Tensor tensor;
+};
+
 class Plan {
  public:
   using SecondPhase = aclnnStatus (*)(void*, uint64_t, aclOpExecutor*, aclrtStream);
@@ -33,9 +38,13 @@ class Plan {
   explicit Plan(const Context& context);
 
   const Context& context() const { return context_; }
+  // The device's copy, once a step may raise it.
+  std::optional<Tensor>& index_flag() { return index_flag_; }
 
   // Dense scratch.
   Tensor Empty(const Shape& shape, aclDataType dtype);
+  // Likewise, filled from the host. The runtime keeps a copy of the values, so nothing waits.
+  Tensor Upload(const std::vector<int64_t>& values);
 
   // Tensors, scalars and shapes become the vendor's handles, which live as long as the plan.
   template <class FirstPhase, class... Arguments>
@@ -63,8 +72,9 @@ class Plan {
   aclTensor* ToVendor(const std::optional<Tensor>& tensor) {
     return tensor ? ToVendor(*tensor) : nullptr;
   }
+  aclTensorList* ToVendor(const ListOfOne& list);
   aclScalar* ToVendor(const Scalar& scalar);
-  aclIntArray* ToVendor(const Shape& values);
+  aclIntArray* ToVendor(const Shape& values);  // Null if there are none.
   template <class Plain>
     requires std::is_scalar_v<Plain>
   static Plain ToVendor(Plain value) {
@@ -77,6 +87,7 @@ class Plan {
                  aclOpExecutor* executor);
 
   const Context& context_;
+  std::optional<Tensor> index_flag_;
   std::vector<Block> blocks_;
   std::vector<std::shared_ptr<const void>> handles_;
   std::vector<std::function<void(void* workspace)>> steps_;

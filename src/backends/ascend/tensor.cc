@@ -74,6 +74,15 @@ Tensor Tensor::Reshaped(const Shape& new_shape) const {
   return {data, dtype, new_shape, DenseStrides(new_shape), lease};
 }
 
+Tensor Tensor::Permuted(const Shape& axes) const {
+  Tensor view = *this;
+  for (int64_t axis = 0; axis < rank(); ++axis) {
+    view.shape[axis] = shape[axes[axis]];
+    view.strides[axis] = strides[axes[axis]];
+  }
+  return view;
+}
+
 Tensor Tensor::Reinterpreted(aclDataType new_dtype) const {
   Tensor view = *this;
   view.dtype = new_dtype;

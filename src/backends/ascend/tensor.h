@@ -28,6 +28,9 @@ struct Tensor {
 
   // Only of a dense tensor.
   Tensor Reshaped(const Shape& new_shape) const;
+  Tensor Flat() const { return Reshaped({elements()}); }
+  // Its axis `i` is this one's `axes[i]`.
+  Tensor Permuted(const Shape& axes) const;
   // The same bytes. A type of another size needs a dense tensor, and changes its last length.
   Tensor Reinterpreted(aclDataType new_dtype) const;
   // At most `length` steps of an axis.

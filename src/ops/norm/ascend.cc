@@ -1,6 +1,5 @@
 // The vendor's norms work in f32, where squares can overflow or vanish and a mean far from zero
 // swallows the digits. So rows are first brought, exactly or nearly, to where neither happens.
-#include <aclnnop/aclnn_bitwise_and_scalar.h>
 #include <aclnnop/aclnn_layer_norm.h>
 #include <aclnnop/aclnn_rms_norm.h>
 
@@ -36,8 +35,7 @@ Tensor RowSums(Plan& plan, const Tensor& x) { return Sum(plan, x, {x.rank() - 1}
 Tensor Divisors(Plan& plan, const Tensor& x, double eps) {
   const bool wide = x.dtype == ACL_FLOAT;
   const Tensor bits = x.Reinterpreted(wide ? ACL_INT32 : ACL_INT16);
-  const Tensor exponents = plan.Empty(x.shape, bits.dtype);
-  FERRULE_ACLNN(plan, BitwiseAndScalar, bits, Scalar(wide ? 0x7F800000 : 0x7F80), exponents);
+  const Tensor exponents = KeepBits(plan, bits, wide ? 0x7F800000 : 0x7F80);
   const Tensor largest = Largest(plan, exponents.Reinterpreted(x.dtype), x.rank() - 1);
   if (eps == 0) return Clamp(plan, largest, 0x1p-126F, 0x1p126F);
   return Clamp(plan, Scale(plan, largest, 0x1p-40F), 1.0F, 0x1p87F);
@@ -91,6 +89,13 @@ void Norm(Plan& plan, const NormParams& params) {
   Normalise(plan, params, x, Columns(params, params.weight, "weight"),
             Columns(params, params.bias, "bias"), result);
   Deliver(plan, out, result);
+}
+
+// Not AddRmsNorm, which rounds each row to 16 bits before the weight multiplies it.
+void FusedAddRmsNorm(Plan& plan, const NormParams& params) {
+  const Tensor residual = RowsOf(params, kX, "residual");
+  Copy(plan, residual, Add(plan, residual, RowsOf(params, kOut, "x")));
+  Norm(plan, params);
 }
 
 // Composed, since the vendor's RmsNormGrad does not give the same bits on every run.

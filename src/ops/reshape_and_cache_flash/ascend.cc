@@ -1,23 +1,17 @@
-// Every layout is the vendor's ScatterPaKvCache, the one scatter that skips a negative index. It
-// takes only a dense cache, so the memory that a cache spans is shown to it as dense rows, of a
-// length that divides every stride, and each token becomes as many rows as it needs.
+// Every layout is the vendor's ScatterPaKvCache, the one scatter that skips a negative index.
 #include <aclnnop/aclnn_scatter_pa_kv_cache.h>
 
 #include <array>
-#include <numeric>
 #include <optional>
-#include <utility>
 
+#include "backends/ascend/cache_rows.h"
 #include "backends/ascend/index_flag.h"
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
-#include "core/error.h"
 #include "ops/reshape_and_cache_flash/reshape_and_cache_flash.h"
 
 namespace ferrule::ascend {
 namespace {
-
-enum Axis : uint8_t { kBlock, kSlot, kHead, kDim };
 
 // The keys or the values.
 struct Side {
@@ -29,70 +23,38 @@ using Sides = std::array<std::optional<Side>, 2>;
 std::optional<Side> Describe(const CacheWriteParams& params, int index) {
   const CacheWriteParams::Side& side = params.sides[index];
   if (side.heads * side.dim == 0) return std::nullopt;
-  Tensor cache = Argument(index == 0 ? "key_cache" : "value_cache", side.cache, params.dtype,
-                          {params.blocks, params.block_size, side.heads, side.dim},
-                          {side.block_stride, side.slot_stride, side.cache_head_stride,
-                           side.dim == 1 ? 1 : side.cache_stride});
-  if (cache.strides[kHead] == side.dim * cache.strides[kDim]) {  // The heads run on, as one.
-    cache.shape[kDim] *= std::exchange(cache.shape[kHead], 1);
-    cache.strides[kHead] = 0;
-  }
+  const Tensor cache = CacheArgument(index == 0 ? "key_cache" : "value_cache", side, params.dtype,
+                                     params.blocks, params.block_size);
   return Side{Argument(index == 0 ? "key" : "value", side.source, params.dtype,
                        {params.tokens, side.heads, side.dim},
                        {side.token_stride, side.source_head_stride, side.source_stride}),
               cache};
 }
 
-// The longest rows that a cache's heads can be cut into.
-int64_t RowLength(const Tensor& cache) {
-  int64_t length = cache.strides[kDim] == 1 ? cache.shape[kDim] : 1;
-  for (const Axis axis : {kBlock, kSlot, kHead}) length = std::gcd(length, cache.strides[axis]);
-  return length;
-}
-
-// The row that each piece of each token goes to, or -1, in the order of a dense source.
-Tensor RowNumbers(Plan& plan, const Tensor& cache, const Tensor& slots) {
-  if (cache.IsDense()) return slots;
-  const int64_t length = RowLength(cache);
-  const int64_t heads = cache.shape[kHead];
-  const int64_t pieces = cache.shape[kDim] / length;
-  const auto head_starts = [&] {
-    return Multiples(plan, heads, cache.strides[kHead] / length).Reshaped({heads, 1});
-  };
-  const bool whole_heads = heads > 1 && pieces == 1;
-  Tensor within = whole_heads ? head_starts() : Multiples(plan, pieces, cache.strides[kDim]);
-  if (heads > 1 && !whole_heads) within = Add(plan, head_starts(), within);
-
-  const Tensor column = slots.Reshaped({slots.elements(), 1, 1});
-  const int64_t block_size = cache.shape[kSlot];
-  const int64_t slot_step = cache.strides[kSlot] / length;
-  const int64_t block_gap = cache.strides[kBlock] / length - block_size * slot_step;
-  Tensor rows = Add(plan, within, column, slot_step);
-  if (block_gap != 0) rows = Add(plan, rows, Quotient(plan, column, block_size), block_gap);
-  FillWhere(plan, rows, Equals(plan, column, -1), -1);
-  return rows.Reshaped({rows.elements()});
-}
-
 // As [rows, 1, length] and [rows, 1, 1, length]. The operator has no wider type, but only
 // moves bytes.
 Side AsRows(Plan& plan, const Side& side) {
-  const int64_t length = RowLength(side.cache);
+  const Tensor rows = CacheRows(side.cache);
+  const int64_t length = rows.shape[1];
   const Tensor source = Dense(plan, side.source, side.source.dtype);
   const aclDataType dtype = SizeOf(source.dtype) > 2 ? ACL_FLOAT16 : source.dtype;
   return {source.Reshaped({source.elements() / length, 1, length}).Reinterpreted(dtype),
-          side.cache.Reshaped({side.cache.span() / length, 1, 1, length}).Reinterpreted(dtype)};
+          rows.Reshaped({rows.shape[0], 1, 1, length}).Reinterpreted(dtype)};
 }
 
 void Scatter(Plan& plan, const Tensor& slots, const Side& first,
              const std::optional<Side>& second) {
   const Tensor rows = RowNumbers(plan, first.cache, slots);
+  if (!first.cache.IsDense()) {
+    FillWhere(plan, rows, Equals(plan, slots.Reshaped({slots.elements(), 1, 1}), -1), -1);
+  }
   const Side keys = AsRows(plan, first);
   // Tensors of rank 0 stand for no values.
   const Side values =
       second ? AsRows(plan, *second) : Side{keys.source.Reshaped({}), keys.source.Reshaped({})};
-  FERRULE_ACLNN(plan, ScatterPaKvCache, keys.source, keys.cache, rows, values.source, values.cache,
-                nullptr, nullptr, nullptr, /*cacheMode=*/nullptr, /*scatterMode=*/nullptr, nullptr,
-                nullptr);
+  FERRULE_ACLNN(plan, ScatterPaKvCache, keys.source, keys.cache, rows.Flat(), values.source,
+                values.cache, nullptr, nullptr, nullptr, /*cacheMode=*/nullptr,
+                /*scatterMode=*/nullptr, nullptr, nullptr);
 }
 
 // The operator takes no more tokens than the cache has slots, though padding can make more. This
@@ -118,10 +80,7 @@ bool ShareRowNumbers(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
-  if (params.quantize) {
-    Refuse(FERRULE_UNSUPPORTED,
-           "kv_cache_dtype is fp8, which Ascend's cores do not have: expected 'auto'");
-  }
+  RequirePlainCache(params.quantize);
   const Tensor given = Argument("slot_mapping", params.slots, params.slots_dtype, {params.tokens},
                                 {params.slots_stride});
   const Tensor wide = Dense(plan, given, ACL_INT64);

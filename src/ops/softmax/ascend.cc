@@ -1,7 +1,5 @@
 #include <aclnnop/aclnn_softmax.h>
 
-#include <limits>
-
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
 #include "ops/softmax/ascend_lines.h"
@@ -10,8 +8,6 @@ namespace ferrule::ascend {
 namespace {
 
 using enum SoftmaxParams::Role;
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Makes the softmax of `scores` in `target`, or else in scratch, and returns it.
 Tensor SoftmaxFor(Plan& plan, const Tensor& target, const Tensor& scores, int64_t axis) {

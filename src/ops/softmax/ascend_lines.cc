@@ -2,7 +2,6 @@
 
 #include <aclnnop/aclnn_dropout_do_mask.h>
 #include <aclnnop/aclnn_dropout_gen_mask.h>
-#include <aclnnop/aclnn_triu.h>
 
 #include <algorithm>
 
@@ -39,10 +38,7 @@ Tensor Lines::Operand(SoftmaxParams::Role role, const char* name) const {
 }
 
 Tensor HiddenKeys(Plan& plan, const SoftmaxParams& params) {
-  const Tensor all = Full(plan, {params.queries, params.length}, ACL_BOOL, 1);
-  Tensor hidden = plan.Empty(all.shape, ACL_BOOL);
-  FERRULE_ACLNN(plan, Triu, all, /*diagonal=*/params.VisibleColumns(0), hidden);
-  return hidden;
+  return UpperTriangle(plan, params.queries, params.length, params.VisibleColumns(0));
 }
 
 void FillHidden(Plan& plan, const Tensor& x, const Tensor& hidden, float value) {

@@ -8,8 +8,9 @@ struct Tally {
   int64_t calls;  // That can fail.
   int64_t launches;
   int64_t waits;   // Synchronisations, and copies that block.
-  int64_t copies;  // Between the host and the device.
+  int64_t copies;  // Between the host's own memory and the device.
   int64_t copied_bytes;
+  int64_t uploads;  // Copies to the device through the runtime's buffer.
   int64_t allocated_bytes;
   int64_t handles;     // Made, less destroyed. A reset leaves this.
   const char* failed;  // The function that failed on purpose, or null.

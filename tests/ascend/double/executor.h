@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "tensor.h"
@@ -17,6 +18,9 @@ using Work = std::function<void()>;
 class Operands {
  public:
   aclTensor Input(const aclTensor* tensor);
+  std::optional<aclTensor> OptionalInput(const aclTensor* tensor) {
+    return tensor != nullptr ? std::optional(Input(tensor)) : std::nullopt;
+  }
   // Refuses one that is also an input: no document says that it may be.
   aclTensor Output(const aclTensor* tensor);
   template <class Handle>

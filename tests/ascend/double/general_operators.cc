@@ -1,7 +1,9 @@
 // The element-wise operators and reductions. Floating arithmetic is f32; a sum is rounded once.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <functional>
+#include <numeric>
 
 #include "executor.h"
 
@@ -52,6 +54,25 @@ Work WithScalar(Operands& given, In self, Types types, Number number, Out out, F
       given.Output(out), [=]<class T>(T value) { return formula(value, scalar.As<T>()); }, x);
 }
 
+template <class Formula>
+Work OfFloats(Operands& given, In self, Out out, Formula formula) {
+  const aclTensor x = given.Input(self);
+  const aclTensor result = given.Output(out);
+  Require(x.dtype == ACL_FLOAT && result.dtype == ACL_FLOAT && result.IsDense(),
+          "the double has these functions only in f32, into a dense tensor");
+  return Map(result, [=](double value) { return static_cast<float>(formula(value)); }, x);
+}
+
+template <class Formula>
+Work Compare(Operands& given, In a, In b, Out out, Formula formula) {
+  const aclTensor x = given.Input(a);
+  const aclTensor y = given.Input(b);
+  const aclTensor result = given.Output(out);
+  Require(x.dtype == y.dtype && result.dtype == ACL_BOOL,
+          "the double compares only like with like");
+  return Map(result, formula, x, y);
+}
+
 // Folds into each element of `out` the elements of `x` that broadcast from it.
 template <class T, class Total, class Fold>
 void Reduce(const aclTensor& x, const aclTensor& out, Total start, Fold fold) {
@@ -74,7 +95,25 @@ void RequireReduced(const aclTensor& x, const Shape& axes, bool keep, const aclT
     Require(0 <= axis && axis < x.rank() && std::ranges::count(axes, axis) == 1, "an axis is bad");
     shape[axis] = 1;
   }
-  Require(x.Is(kNumbers) && out.shape == shape, "out must have the reduced shape");
+  Require((x.Is(kNumbers) || x.dtype == ACL_BOOL) && out.shape == shape,
+          "out must have the reduced shape");
+}
+
+// The largest or the smallest, of which NaN is both.
+template <bool kLargest>
+Work Extreme(Operands& given, In x, const aclIntArray* axes, bool keep, Out out) {
+  const aclTensor all = given.Input(x);
+  const aclTensor result = given.Output(out);
+  RequireReduced(all, given.Value(axes).values, keep, result);
+  Require(result.dtype == all.dtype, "out must have x's type");
+  return [=] {
+    const auto further = [](auto most, auto n) {
+      return (kLargest ? n > most : n < most) || std::isnan(n) ? n : most;
+    };
+    if (all.Is(kFloats))
+      return Reduce<float>(all, result, kLargest ? -INFINITY : INFINITY, further);
+    Reduce<int64_t>(all, result, kLargest ? INT64_MIN : INT64_MAX, further);
+  };
 }
 
 }  // namespace
@@ -90,8 +129,13 @@ ACL_DOUBLE_DEFINE(InplaceCopy, Out to, In from) {
 }
 
 ACL_DOUBLE_DEFINE(InplaceFillScalar, Out x, Number value) {
-  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) -> Work {
     const aclTensor out = given.Output(x);
+    if (out.dtype == ACL_BOOL && out.IsDense()) {  // Attention's masks are large.
+      return [=, bit = given.Value(value).As<bool>()] {
+        std::memset(Backing(out.data, out.count()), bit, out.count());
+      };
+    }
     return Map(out, [scalar = given.Value(value)]<class T>(T) { return scalar.As<T>(); }, out);
   });
 }
@@ -128,7 +172,10 @@ ACL_DOUBLE_DEFINE(Add, In a, In b, Number alpha, Out out) {
 
 ACL_DOUBLE_DEFINE(Mul, In a, In b, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    return Arithmetic(given, a, b, out, std::multiplies());
+    return Arithmetic(given, a, b, out, []<class T>(T x, T y) {
+      if constexpr (std::is_integral_v<T>) return static_cast<T>(static_cast<uint64_t>(x) * y);
+      return x * y;
+    });
   });
 }
 
@@ -141,7 +188,68 @@ ACL_DOUBLE_DEFINE(Div, In a, In b, Out out) {
 
 ACL_DOUBLE_DEFINE(NeTensor, In a, In b, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    return Map(given.Output(out), std::not_equal_to(), given.Input(a), given.Input(b));
+    return Compare(given, a, b, out, std::not_equal_to());
+  });
+}
+
+ACL_DOUBLE_DEFINE(GeTensor, In a, In b, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    return Compare(given, a, b, out, std::greater_equal());
+  });
+}
+
+ACL_DOUBLE_DEFINE(LtTensor, In a, In b, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return Compare(given, a, b, out, std::less()); });
+}
+
+ACL_DOUBLE_DEFINE(LogicalOr, In a, In b, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return Compare(given, a, b, out, std::logical_or()); });
+}
+
+ACL_DOUBLE_DEFINE(BitwiseXorTensor, In a, In b, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    Require(given.Value(a).Is(kIndices), "bits must be an integer's");
+    return Arithmetic(given, a, b, out, [](int64_t x, int64_t y) { return x ^ y; });
+  });
+}
+
+ACL_DOUBLE_DEFINE(Exp, In x, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    return OfFloats(given, x, out, [](double n) { return std::exp(n); });
+  });
+}
+
+ACL_DOUBLE_DEFINE(Log, In x, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    return OfFloats(given, x, out, [](double n) { return std::log(n); });
+  });
+}
+
+ACL_DOUBLE_DEFINE(Tanh, In x, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    return OfFloats(given, x, out, [](double n) { return std::tanh(n); });
+  });
+}
+
+ACL_DOUBLE_DEFINE(Erfc, In x, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    return OfFloats(given, x, out, [](double n) { return std::erfc(n); });
+  });
+}
+
+ACL_DOUBLE_DEFINE(Sigmoid, In x, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    return OfFloats(given, x, out,
+                    [](double n) { return 1 / (1 + std::exp(static_cast<float>(-n))); });
+  });
+}
+
+ACL_DOUBLE_DEFINE(Adds, In x, Number addend, Number alpha, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    Require(given.Value(alpha).As<float>() == 1, "the double has only an alpha of 1");
+    return WithScalar(given, x, kFloats, addend, out, std::plus());  // Inexact on integers.
   });
 }
 
@@ -205,31 +313,30 @@ ACL_DOUBLE_DEFINE(Triu, In x, int64_t diagonal, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
     const aclTensor matrix = given.Input(x);
     const aclTensor result = given.Output(out);
-    Require(matrix.rank() == 2 && result.shape == matrix.shape && result.dtype == matrix.dtype,
-            "out must be a matrix like x");
+    for (const aclTensor* own : {&matrix, &result}) {
+      Require(own->rank() == 2 && own->shape == matrix.shape && own->dtype == ACL_BOOL &&
+                  own->IsDense(),
+              "the double has only dense boolean matrices of one shape");
+    }
     return [=] {
-      std::vector<int64_t> values = matrix.Bits().Read<int64_t>();
+      std::byte* to = Backing(result.data, result.count());
+      std::memcpy(to, Backing(matrix.data, matrix.count()), matrix.count());
       const int64_t columns = matrix.shape[1];
-      for (int64_t i = 0; i < matrix.count(); ++i) {
-        if (i % columns - i / columns < diagonal) values[i] = 0;
+      for (int64_t row = 0; row < matrix.shape[0]; ++row) {
+        std::memset(to + row * columns, 0, std::clamp<int64_t>(row + diagonal, 0, columns));
       }
-      result.Bits().Write(values);
     };
   });
 }
 
 ACL_DOUBLE_DEFINE(Amax, In x, const aclIntArray* axes, bool keep, Out out) {
-  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    const aclTensor all = given.Input(x);
-    const aclTensor result = given.Output(out);
-    RequireReduced(all, given.Value(axes).values, keep, result);
-    Require(result.dtype == all.dtype, "out must have x's type");
-    return [=] {
-      const auto larger = [](auto most, auto n) { return n > most || std::isnan(n) ? n : most; };
-      if (all.Is(kFloats)) return Reduce<float>(all, result, -INFINITY, larger);
-      Reduce<int64_t>(all, result, INT64_MIN, larger);
-    };
-  });
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return Extreme<true>(given, x, axes, keep, out); });
+}
+
+ACL_DOUBLE_DEFINE(Amin, In x, const aclIntArray* axes, bool keep, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return Extreme<false>(given, x, axes, keep, out); });
 }
 
 ACL_DOUBLE_DEFINE(ReduceSum, In x, const aclIntArray* axes, bool keep, aclDataType dtype, Out out) {
@@ -237,7 +344,28 @@ ACL_DOUBLE_DEFINE(ReduceSum, In x, const aclIntArray* axes, bool keep, aclDataTy
     const aclTensor all = given.Input(x);
     const aclTensor result = given.Output(out);
     RequireReduced(all, given.Value(axes).values, keep, result);
-    Require(all.Is(kFloats) && result.dtype == dtype, "out must have the type that is named");
-    return [=] { Reduce<float>(all, result, 0.0, std::plus()); };
+    Require(result.dtype == dtype, "out must have the type that is named");
+    return [=] {
+      if (result.Is(kFloats)) return Reduce<float>(all, result, 0.0, std::plus());
+      Reduce<int64_t>(all, result, int64_t{0}, std::plus());
+    };
+  });
+}
+
+ACL_DOUBLE_DEFINE(Cumsum, In x, int64_t axis, aclDataType dtype, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    const aclTensor terms = given.Input(x).WithAxisLast(axis);
+    const aclTensor result = given.Output(out).WithAxisLast(axis);
+    Require(terms.Is(kIndices) && terms.dtype == dtype && result.dtype == dtype &&
+                result.shape == terms.shape,
+            "the double sums only integers, into their own type and shape");
+    return [=] {
+      std::vector<int64_t> values = terms.Read<int64_t>();
+      const int64_t length = terms.shape.back();
+      for (auto row = values.begin(); row != values.end(); row += length) {
+        std::partial_sum(row, row + length, row);
+      }
+      result.Write(values);
+    };
   });
 }

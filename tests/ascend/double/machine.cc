@@ -199,6 +199,14 @@ aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes,
       Require(reinterpret_cast<uintptr_t>(address) % kCopyAlignment == 0,
               "both ends of a queued copy must be aligned to 64 bytes");
     }
+    if (kind == ACL_MEMCPY_HOST_TO_BUF_TO_DEVICE) {
+      Require(0 < bytes && bytes <= room, "the copy must fit its destination");
+      ++tally().uploads;
+      const auto* first = static_cast<const std::byte*>(from);
+      return Enqueue(stream, [to, kept = std::vector(first, first + bytes)] {
+        std::ranges::copy(kept, Backing(to, kept.size()));
+      });
+    }
     Enqueue(stream, Transfer(to, room, from, bytes, kind));
     if (!IsPinned(kind == ACL_MEMCPY_HOST_TO_DEVICE ? from : to)) FinishStream(stream);
   });

@@ -1,4 +1,4 @@
-// Softmax, dropout, the norms, rotary embedding and the indexed operators.
+// Softmax, dropout, the norms, SwiGlu, rotary embedding and the cache write.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -206,19 +206,37 @@ ACL_DOUBLE_DEFINE(RmsNorm, In x, In weight, double eps, In out, In gains) {
 ACL_DOUBLE_DEFINE(LayerNorm, In x, const aclIntArray* shape, In weight, In bias, double eps,
                   Out out, Out means, Out gains) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    const auto optional = [&](In own) {
-      return own != nullptr ? std::optional(given.Input(own)) : std::nullopt;
-    };
     Require(given.Value(shape).values == Shape{given.Value(x).shape.back()} && means == nullptr,
             "the double has only the last axis, and gives no means");
     return Norm{.x = given.Input(x),
-                .weight = optional(weight),
-                .bias = optional(bias),
+                .weight = given.OptionalInput(weight),
+                .bias = given.OptionalInput(bias),
                 .eps = static_cast<float>(eps),
                 .centres = true,
                 .out = given.Output(out),
                 .gains = given.Output(gains)}
         .Checked();
+  });
+}
+
+// As its source computes it, so the result is 0 once the exponential overflows.
+ACL_DOUBLE_DEFINE(SwiGlu, In x, int64_t axis, In out) {
+  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    const aclTensor both = given.Input(x);
+    const aclTensor result = given.Output(out);
+    Require(both.IsDense() && result.IsDense(), "x and out must be dense");
+    Require(axis == -1 && both.rank() > 0 && both.shape.back() % 2 == 0,
+            "the double halves only the last axis, which must be even");
+    aclTensor gate = both;
+    gate.shape.back() /= 2;
+    RequireLike(result, gate);
+    return [=] {
+      const std::vector<float> all = both.Read<float>();
+      ChangeRows(gate, result, [&](Row row, int64_t number) {
+        const float* up = &all[(2 * number + 1) * row.size()];
+        for (float& value : row) value = value / (1 + std::exp(-value)) * *up++;
+      });
+    };
   });
 }
 
@@ -252,31 +270,6 @@ ACL_DOUBLE_DEFINE(RotaryPositionEmbedding, In x, In cos, In sin, int64_t mode, O
           row[j] = row[j] * c[base + j] + first * s[base + j];
         }
       });
-    };
-  });
-}
-
-ACL_DOUBLE_DEFINE(IndexSelect, In x, int64_t axis, In index, Out out) {
-  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    const aclTensor table = given.Input(x);
-    const aclTensor rows = given.Input(index);
-    const aclTensor result = given.Output(out);
-    Require(table.rank() > 0 && axis == 0, "the double only selects along the first axis");
-    Require(rows.Is(kIndices) && rows.rank() == 1 && rows.IsDense(),
-            "index must be a dense vector");
-    Shape shape = table.shape;
-    shape[0] = rows.count();
-    Require(result.dtype == table.dtype && result.IsDense() && result.shape == shape,
-            "out must be dense, with a row for each index");
-    return [=] {
-      const std::vector<int64_t> all = table.Bits().Read<int64_t>();
-      const int64_t length = table.count() / table.shape[0];
-      std::vector<int64_t> chosen;
-      for (const int64_t row : rows.Read<int64_t>()) {
-        Require(0 <= row && row < table.shape[0], "an index strays past the table");
-        chosen.insert(chosen.end(), all.begin() + row * length, all.begin() + (row + 1) * length);
-      }
-      result.Bits().Write(chosen);
     };
   });
 }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <set>
+#include <type_traits>
 
 namespace acl_double {
 namespace {
@@ -143,7 +144,11 @@ std::vector<T> aclTensor::Read() const {
 template <class T>
 void aclTensor::Write(const std::vector<T>& values) const {
   const T* next = values.data();
-  ForEach(*this, [&]<class Element>(Element& element) { element = static_cast<Element>(*next++); });
+  ForEach(*this, [&]<class Element>(Element& element) {
+    const T value = *next++;
+    // Cast's document says that NaN becomes the integer 0.
+    element = static_cast<Element>(std::is_integral_v<Element> && std::isnan(value) ? 0 : value);
+  });
 }
 
 template std::vector<float> aclTensor::Read() const;
@@ -167,6 +172,18 @@ aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, aclDataType dtyp
     Backing(storage, bytes);
     return tensor;
   });
+}
+
+aclTensorList* aclCreateTensorList(const aclTensor* const* tensors, uint64_t count) {
+  return Create<aclTensorList>(__func__, [&] {
+    std::for_each_n(tensors, count, RequireAlive);
+    return aclTensorList{{tensors, tensors + count}};
+  });
+}
+
+aclnnStatus aclDestroyTensorList(const aclTensorList* list) {
+  std::ranges::for_each(list->tensors, aclDestroyTensor);
+  return Destroy(list);
 }
 
 aclScalar* aclCreateScalar(void* value, aclDataType dtype) {

@@ -63,6 +63,10 @@ struct aclTensor {
   Shape strides;
 };
 
+struct aclTensorList {
+  std::vector<const aclTensor*> tensors;  // It owns them.
+};
+
 struct aclScalar {
   template <class T>
   T As() const {
