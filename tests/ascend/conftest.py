@@ -1,7 +1,9 @@
 from functools import partial
 
+import numpy as np
 import pytest
 
+from ferrule._specs.arena import Arena
 from native_runner import NativeRunner
 
 
@@ -24,3 +26,16 @@ def execute(runner):
             assert int(runner.notes["copied_bytes"]) <= 16  # The index flag, there and back.
 
     return partial(call, "ascend:1")
+
+
+@pytest.fixture
+def forward_strides(monkeypatch):
+    """Cases get no negative stride, which Ascend would refuse."""
+    blank = Arena.blank
+
+    def forward(*arguments):
+        array = blank(*arguments)
+        backward = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+        return np.flip(array, backward) if backward else array
+
+    monkeypatch.setattr(Arena, "blank", forward)

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <string_view>
 
@@ -48,6 +49,26 @@ struct Bench {
     return aclnnRotaryPositionEmbeddingGetWorkspaceSize(
         Fresh(ACL_FLOAT, {1, 1, heads, width}).get(), table.get(), table.get(), 0,
         Fresh(ACL_FLOAT, {1, 1, heads, width}).get(), &bytes, &executor);
+  }
+
+  // One token of one sequence, in a cache of one block.
+  aclnnStatus Decode(int64_t heads, int64_t block_size, int64_t length, int32_t block = 0) {
+    const auto cache = [&] {
+      const aclTensor* tensor = Fresh(ACL_BF16, {1, block_size, 16}).release();
+      return std::shared_ptr<aclTensorList>(aclCreateTensorList(&tensor, 1), aclDestroyTensorList);
+    };
+    const auto keys = cache();
+    const auto values = cache();
+    const Handle query = Fresh(ACL_BF16, {1, heads, 1, 16});
+    const Handle out = Fresh(ACL_BF16, {1, heads, 1, 16});
+    const Handle table = View(memory.Upload(std::array{block, block}.data(), 8), ACL_INT32, {1, 2});
+    const std::shared_ptr<aclIntArray> lengths(aclCreateIntArray(&length, 1), aclDestroyIntArray);
+    char layout[] = "BNSD";
+    const aclnnStatus status = aclnnFusedInferAttentionScoreV3GetWorkspaceSize(
+        query.get(), keys.get(), values.get(), {}, {}, {}, lengths.get(), {}, {}, {}, {}, {}, {},
+        {}, table.get(), {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, heads, 1, 0, 0, layout, 1,
+        0, 0, block_size, 0, false, 0, 0, out.get(), {}, &bytes, &executor);
+    return status != 0 ? status : aclnnFusedInferAttentionScoreV3(nullptr, 0, executor, nullptr);
   }
 
   aclnnStatus PrepareSoftmax(const Handle& x, const Handle& out) {
@@ -98,6 +119,16 @@ void StrayIndices(Bench& bench) {
   }
 }
 
+void BadAttention(Bench& bench) {
+  Expect(bench.Decode(64, 16, 16) == 0 && aclrtSynchronizeDevice() == 0);
+  ExpectCaught(bench.Decode(65, 16, 16) != 0, "groups of at most 64");
+  ExpectCaught(bench.Decode(1, 8, 8) != 0, "multiple of 16 tokens");
+  ExpectCaught(bench.Decode(1, 16, 17) != 0, "no more pages");
+  ExpectCaught(bench.Decode(1, 16, 33) != 0, "fit the table");
+  Expect(bench.Decode(1, 16, 1, /*block=*/1) == 0);
+  ExpectCaught(aclrtSynchronizeDevice() != 0, "strays past the cache");
+}
+
 void BadLifetimes(Bench& bench) {
   const Handle out = bench.Fresh(ACL_FLOAT, {4});
   bench.PrepareSoftmax(bench.Fresh(ACL_FLOAT, {4}), out);
@@ -139,8 +170,8 @@ void TheHostCannotReadOrCopyUnnoticed(Bench& bench) {
 int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
   aclrtSetDevice(0);
   Bench bench;
-  for (const auto test :
-       {BadTensors, BadOperands, StrayIndices, BadLifetimes, TheHostCannotReadOrCopyUnnoticed}) {
+  for (const auto test : {BadTensors, BadOperands, StrayIndices, BadAttention, BadLifetimes,
+                          TheHostCannotReadOrCopyUnnoticed}) {
     test(bench);
   }
   return Verdict();

@@ -3,7 +3,18 @@
 import re
 from pathlib import Path
 
-from ferrule._specs import SPECS, norm, softmax, softmax_backward, softmax_dropout
+from ferrule._specs import (
+    SPECS,
+    activation,
+    fused,
+    linear,
+    norm,
+    paged_attention,
+    sample,
+    softmax,
+    softmax_backward,
+    softmax_dropout,
+)
 from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs import rotary_embedding as rotary
 from ferrule._specs.spec import Case
@@ -19,6 +30,71 @@ def more_tokens_than_slots(arena, tokens, layout):
     slots[:] = -1
     slots[[0, 2, -1]] = 3, 0, 2
     return arguments | {name: arguments[name][:2] for name in ("key_cache", "value_cache")}
+
+
+def tensor_seed(arena, tokens, **settings):
+    arguments = sample._arguments(arena, (tokens, 9), "bf16", **settings)
+    return arguments | {"seed": arena.place(arguments["seed"], "i64")}
+
+
+def inference_cases(tokens):
+    def each(recipe, groups, **options):
+        return {
+            group: [Case(*recipe, dtype, **options) for dtype in group.split(", ")]
+            for group in groups
+        }
+
+    def gate(name, *groups):
+        recipe = (activation._arguments, name, (tokens, 2, 5))
+        plain = each(recipe, groups)
+        if name == "silu_and_mul":
+            return plain
+        tanh = each(recipe, groups, approximate="tanh")
+        return plain | {f"tanh; {group}": own for group, own in tanh.items()}
+
+    def attend(counts, dtype, **options):
+        repeats = -(-tokens // 16)  # A few hundred sequences, at most.
+        sizes = (counts * repeats, (9,) * len(counts) * repeats, (2, 1), 16, dtype)
+        return Case(paged_attention._arguments, *sizes, indices=("i64", "dense"), **options)
+
+    def choose(**settings):
+        return Case(sample._arguments, (tokens, 9), "bf16", **settings)
+
+    product = (linear._arguments, (tokens,), 5, 3, "bf16")
+    return {
+        "fused_add_rms_norm": each((fused._add_norm, (tokens, 12)), ["f16", "f32, bf16"]),
+        "silu_and_mul": gate("silu_and_mul", "f16", "f32, bf16"),
+        "gelu_and_mul": gate("gelu_and_mul", "f16", "f32, bf16"),
+        "gelu": gate("gelu", "f16", "bf16"),
+        "linear": {
+            "Any": [
+                Case(*product),
+                Case(*product, weight="transposed", bias=("bf16", "dense")),
+                Case(linear._arguments, (1,), tokens % 7, 2049, "f32"),
+            ]
+        },
+        "rope_and_cache": {"Dense caches, 16-bit": [Case(fused._rope, (tokens, 1, 8), 2, "bf16")]},
+        "paged_attention": {
+            "In place": [attend((1,), "bf16"), attend((1,), "bf16", cache="HND")],
+            "Gathered, one token a sequence": [
+                attend((1,), "bf16", window=4),
+                attend((1,), "bf16", block_size=2),
+            ],
+            "Gathered": [attend((8, 8, 1), "bf16"), attend((8, 8), "bf16", window=3)],
+            "Decoding sequences, then others": [attend((1, 8, 8), "bf16")],
+            "Composed": [attend((1, 8, 8), "f32"), attend((1,), "f16", window=3)],
+            "Composed, with softcap, ALiBi and LSE": [
+                attend((8, 8), "bf16", softcap=2.0, alibi=True, return_lse=True)
+            ],
+            "Composed, fp8": [attend((8, 8), "bf16", fp8="fp8")],
+        },
+        "sample": {
+            "Temperature 0": [choose(temperature=0.0), choose(top_k=1)],
+            "A temperature": [choose(temperature=0.7)],
+            "Top-k and top-p": [choose(top_k=5, top_p=0.9)],
+            "A temperature, and the seed in a tensor": [Case(tensor_seed, tokens)],
+        },
+    }
 
 
 def cases(tokens):
@@ -68,6 +144,7 @@ def cases(tokens):
         },
         "reshape_and_cache_flash": {
             "Dense caches, any type": [write("bf16"), write("f32", value_dim=4)],
+            "Dense caches, fp8": [write("bf16", fp8="fp8")],
             "One stride within a slot": [write("f32", cache="stepped")],
             "HND, or blocks of K and V in turn": [
                 write("f32", cache="HND"),
@@ -84,7 +161,7 @@ def cases(tokens):
 
 def routes(tokens):
     """Return the spec, a case and the launches, for each row of the page's table."""
-    table = cases(tokens)
+    table = cases(tokens) | inference_cases(tokens)
     assert set(LAUNCHES) == {(name, when) for name in table for when in table[name]}
     return [
         (SPECS[name], case, launches)

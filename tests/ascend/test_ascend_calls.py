@@ -5,11 +5,19 @@ import itertools
 import pytest
 from routes import routes
 
-from ferrule._specs import ascend
+from ferrule._specs import ascend, linear, paged_attention
 from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs.spec import Case, verify
 
-INDEXED = ("rotary_embedding", "reshape_and_cache_flash")
+INDEXED = (
+    "rotary_embedding",
+    "reshape_and_cache_flash",
+    "rope_and_cache",
+    "paged_attention",
+    "sample",
+)
+
+pytestmark = pytest.mark.usefixtures("forward_strides")
 
 
 def each_route(tokens):
@@ -29,6 +37,23 @@ def test_a_cache_is_never_copied(layout, runner, execute):
     caches = cache.blank_caches(arena, (500, 16, 2, 8), 8, "f32", layout)
     execute(cache.SPEC, arguments | dict(zip(("key_cache", "value_cache"), caches, strict=True)))
     assert int(runner.notes["scratch_bytes"]) < caches[0].nbytes / 100
+
+
+@pytest.mark.parametrize("layout", ["dense", "HND", "stepped", "transposed", "packed_heads"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_attention_never_copies_a_cache(layout, dtype, runner, execute):
+    arena, arguments = Case(paged_attention._arguments, 1, (3, 2), (2, 2), 16, dtype).build()
+    caches = cache.blank_caches(arena, (2000, 16, 2, 16), 16, dtype, layout)
+    arguments |= dict(zip(("key_cache", "value_cache"), caches, strict=True))
+    execute(paged_attention.SPEC, arguments)
+    assert int(runner.notes["scratch_bytes"]) < caches[0].nbytes / 100
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_a_weight_is_never_copied(layout, runner, execute):
+    case = Case(linear._arguments, (1,), 500, 400, "bf16", weight=layout, bias=("f32", "dense"))
+    verify(linear.SPEC, case, [execute])
+    assert int(runner.notes["scratch_bytes"]) < 4000
 
 
 def fail_one_call(number, spec, arguments, runner, execute):

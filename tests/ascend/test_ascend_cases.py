@@ -44,7 +44,6 @@ def test_case_list(name, small, runner, execute):
     [
         ("softmax", Case(softmax._arguments, (2, 3), "f64"), "x has type float64"),
         ("softmax", Case(softmax._arguments, (2, 3), "f32", out="reversed"), "out has a negative"),
-        (cache.SPEC.name, Case(cache._arguments, (2, 1, 4), "f16", fp8="fp8"), "is fp8"),
         ("rms_norm", Case(norm._arguments, "rms_norm", (2, 3), "f32", eps=1e-35), "eps is 1e-35"),
         ("rms_norm", Case(norm._arguments, "rms_norm", (2, 3), "f16", eps=1e-50), "eps is 1e-50"),
     ],

@@ -5,10 +5,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrule._specs import SPECS, ascend, norm, softmax, softmax_backward, softmax_dropout
+from ferrule._specs import (
+    SPECS,
+    activation,
+    ascend,
+    fused,
+    linear,
+    norm,
+    paged_attention,
+    sample,
+    softmax,
+    softmax_backward,
+    softmax_dropout,
+)
 from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs import rotary_embedding as rotary
-from ferrule._specs.arena import DATA_TYPES, Arena
+from ferrule._specs.arena import DATA_TYPES
 from ferrule._specs.spec import Case, verify
 
 lengths = st.sampled_from([1, 2, 3, 8])
@@ -18,22 +30,66 @@ layouts = st.sampled_from(["shuffled", "dense", "padded", "stepped", "transposed
 outs = layouts | st.just("in_place")
 operands = st.tuples(dtypes, layouts)
 indices = st.tuples(st.sampled_from(["i32", "i64"]), layouts)
+caches = layouts | st.sampled_from(["HND", "packed_blocks", "packed_heads"])
+fp8s = st.sampled_from([None, None, "fp8", "fp8_e5m2"])
 
 
-@pytest.fixture(autouse=True)
-def _forward_strides(monkeypatch):
-    blank = Arena.blank
+@st.composite
+def attention_cases(draw, can_fuse):
+    """With `can_fuse`, only those that the vendor's fused operator can serve."""
+    counts = st.sampled_from([1, 1, 0, 2, 19])
+    sequences = draw(st.lists(st.tuples(counts, st.integers(0, 50)), min_size=1, max_size=5))
+    kv_heads, group = draw(lengths), draw(st.integers(1, 3))
+    options = {
+        "cache": draw(st.sampled_from(["dense", "HND"]) | caches),
+        "query": draw(layouts),
+        "out": draw(layouts),
+        "indices": draw(indices),
+        "block_size": draw(st.sampled_from([16, 32, 1, 5])),
+        "padding": draw(st.integers(0, 2)),
+        "causal": draw(st.sampled_from([True, True, False])),
+        "window": draw(st.sampled_from([None, None, 1, 7, 30])),
+        "return_lse": draw(st.booleans()),
+    }
+    kind = (draw(st.sampled_from([16, 48])), "bf16")
+    if not can_fuse:
+        kind = (draw(lengths), draw(dtypes))
+        options |= {
+            "value_dim": draw(lengths),
+            "softcap": draw(st.sampled_from([None, 1.5])),
+            "alibi": draw(st.booleans()),
+            "fp8": draw(fp8s),
+        }
+    sizes = (*zip(*sequences, strict=True), (kv_heads * group, kv_heads))
+    return Case(paged_attention._arguments, *sizes, *kind, **options)
 
-    def forward(*arguments):
-        array = blank(*arguments)
-        backward = [axis for axis, stride in enumerate(array.strides) if stride < 0]
-        return np.flip(array, backward) if backward else array
 
-    monkeypatch.setattr(Arena, "blank", forward)
+@st.composite
+def layer_cases(draw, name):
+    shape, dtype = draw(shapes), draw(dtypes)
+    if name == "fused_add_rms_norm":
+        return Case(fused._add_norm, shape, dtype, draw(layouts), draw(layouts), draw(dtypes))
+    if name == "linear":
+        three = draw(st.tuples(layouts, layouts, layouts))
+        sizes = (shape[:-1], draw(lengths), shape[-1])
+        return Case(linear._arguments, *sizes, dtype, *three, draw(st.none() | operands))
+    if name == "sample":
+        if draw(st.booleans()):
+            rows = draw(st.sampled_from([(4, 10), (), (1,)]))
+            return Case(sample._each_row, rows, dtype, *draw(indices))
+        filters = draw(st.sampled_from(sample._FILTERS))
+        return Case(sample._arguments, shape, dtype, draw(layouts), draw(layouts), **filters)
+    options = draw(st.sampled_from(activation._variants(name)))
+    out = draw(outs if name == "gelu" else layouts)
+    return Case(activation._arguments, name, shape, dtype, draw(layouts), out, **options)
 
 
 @st.composite
 def cases(draw, name):
+    if name == "paged_attention":
+        return draw(attention_cases(can_fuse=False))
+    if name in ("fused_add_rms_norm", "linear", "sample") or "gelu" in name or "silu" in name:
+        return draw(layer_cases(name))
     shape, dtype = draw(shapes), draw(dtypes)
     axis = None if "causal" in name else draw(st.integers(0, len(shape) - 1))
     if "norm" in name:
@@ -63,9 +119,13 @@ def cases(draw, name):
             rope_dim_offset=offset,
             inverse=draw(st.booleans()),
         )
-    caches = layouts | st.sampled_from(["HND", "packed_blocks", "packed_heads"])
+    tokens, heads, dim = draw(st.tuples(lengths, lengths, lengths))
+    recipe = (cache._arguments, (tokens, heads, dim), dtype)
+    if name == "rope_and_cache":
+        recipe = (fused._rope, (tokens, heads, 2 * dim), draw(lengths), dtype, draw(st.booleans()))
     return Case(
-        *(cache._arguments, draw(st.tuples(lengths, lengths, lengths)), dtype),
+        *recipe,
+        fp8=draw(fp8s),
         cache=draw(caches),
         source=draw(layouts),
         value_dim=draw(st.none() | lengths),
@@ -75,13 +135,14 @@ def cases(draw, name):
     )
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.usefixtures("forward_strides")
+@pytest.mark.parametrize("name", [*SPECS, "fused attention"])
 @pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.full)])
 def test_drawn_layouts(name, count, execute):
-    spec = ascend.with_own_mask(SPECS[name], execute)
+    spec = ascend.with_own_mask(SPECS.get(name, paged_attention.SPEC), execute)
 
     @settings(max_examples=count)
-    @given(cases(name))
+    @given(cases(name) if name in SPECS else attention_cases(can_fuse=True))
     def check(case):
         verify(spec, case, [execute])
 

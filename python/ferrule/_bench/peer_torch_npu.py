@@ -17,6 +17,50 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, **_: Any) -> Ite
     yield Contender(_NAME, lambda: torch_npu.npu_rms_norm(x, weight, eps)[0])
 
 
+def fused_add_rms_norm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> Iterator[Contender]:
+    def in_place() -> None:
+        normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
+        x.copy_(normed)
+        residual.copy_(total)
+
+    yield Contender(_NAME, in_place)
+
+
+def silu_and_mul(x: torch.Tensor, **_: Any) -> Iterator[Contender]:
+    yield Contender(_NAME, partial(torch_npu.npu_swiglu, x, -1))
+
+
+def paged_attention(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    cu_seqlens_q: torch.Tensor | None = None,
+    **_: Any,
+) -> Iterator[Contender]:
+    """Decoding alone. Clearing the table's padding is left out of its time."""
+    if cu_seqlens_q is not None or key_cache.itemsize != 2 or not key_cache.is_contiguous():
+        return
+    blocks, block_size, kv_heads, dim = key_cache.shape
+    attend = partial(
+        torch_npu.npu_fused_infer_attention_score,
+        query[:, :, None],
+        key_cache.flatten(2),
+        value_cache.flatten(2),
+        block_table=block_table.clamp(0, blocks - 1).int(),
+        actual_seq_lengths_kv=seq_lens.tolist(),
+        num_heads=query.shape[1],
+        num_key_value_heads=kv_heads,
+        scale=dim**-0.5,
+        input_layout="BNSD",
+        block_size=block_size,
+    )
+    yield Contender(_NAME, lambda: attend()[0][:, :, 0])
+
+
 def rotary_embedding(
     positions: torch.Tensor,
     query: torch.Tensor,

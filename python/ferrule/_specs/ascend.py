@@ -17,8 +17,6 @@ ON_HOST = ("seq_lens", "cu_seqlens_q")
 def lacks(arguments: Arguments) -> str | None:
     """Return what these arguments need and the hardware does not have, if anything."""
     arrays = [value for value in arguments.values() if isinstance(value, np.ndarray)]
-    if arguments.get("kv_cache_dtype", "auto") != "auto":
-        return "fp8"
     if any(array.dtype == np.float64 for array in arrays):
         return "float64"
     if any(stride < 0 for array in arrays for stride in array.strides):

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backends/ascend/operators.h"
-#include "core/error.h"
 
 namespace ferrule::ascend {
 namespace {
@@ -27,13 +26,6 @@ int64_t RowLength(const Tensor& cache) {
 }
 
 }  // namespace
-
-void RequirePlainCache(bool is_fp8) {
-  if (is_fp8) {
-    Refuse(FERRULE_UNSUPPORTED,
-           "kv_cache_dtype is fp8, which Ascend's cores do not have: expected 'auto'");
-  }
-}
 
 Tensor CacheArgument(const char* name, const PagedCache& cache, DType dtype, int64_t blocks,
                      int64_t block_size) {

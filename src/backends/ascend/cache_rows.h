@@ -8,9 +8,6 @@
 
 namespace ferrule::ascend {
 
-// Refuses an fp8 cache.
-void RequirePlainCache(bool is_fp8);
-
 // [blocks, block_size, heads, dim]
 Tensor CacheArgument(const char* name, const PagedCache& cache, DType dtype, int64_t blocks,
                      int64_t block_size);

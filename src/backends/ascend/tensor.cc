@@ -22,7 +22,11 @@ aclDataType VendorType(const char* name, DType dtype) {
       return ACL_INT32;
     case FERRULE_I64:
       return ACL_INT64;
-    default:  // Validation lets no other type through.
+    case FERRULE_U8:
+    case FERRULE_FP8_E4M3:
+    case FERRULE_FP8_E5M2:
+      return ACL_INT8;  // See fp8.h.
+    default:            // Validation lets no other type through.
       Refuse(FERRULE_UNSUPPORTED, name, " has type float64, which Ascend's cores do not have");
   }
 }

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "backends/ascend/cache_rows.h"
 #include "backends/ascend/index_flag.h"
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
@@ -33,7 +32,6 @@ void Blank(Plan& plan, const AttentionTensors& tensors) {
 }  // namespace
 
 void PagedAttention(Plan& plan, const AttentionParams& params) {
-  RequirePlainCache(params.cache_dtype != params.dtype);
   const AttentionTensors tensors(params);
   const auto attend = [&](void (*route)(const Batch&), Pieces pieces) {
     if (pieces.empty()) return;

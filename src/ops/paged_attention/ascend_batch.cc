@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "backends/ascend/cache_rows.h"
+#include "backends/ascend/fp8.h"
 #include "backends/ascend/index_flag.h"
 #include "backends/ascend/operators.h"
 
@@ -56,8 +57,9 @@ Piece::Seen Piece::SeenBy(const AttentionParams& params, int64_t query) const {
 AttentionTensors::AttentionTensors(const AttentionParams& params)
     : query(HeadsOf("query", params, params.query, params.keys.dim)),
       out(HeadsOf("out", params, params.out, params.values.dim)),
-      keys(CacheArgument("key_cache", params.keys, params.dtype, params.blocks, params.block_size)),
-      values(CacheArgument("value_cache", params.values, params.dtype, params.blocks,
+      keys(CacheArgument("key_cache", params.keys, params.cache_dtype, params.blocks,
+                         params.block_size)),
+      values(CacheArgument("value_cache", params.values, params.cache_dtype, params.blocks,
                            params.block_size)),
       table(Argument("block_table", params.block_table.data, params.block_table.dtype,
                      {params.sequences, params.table_width},
@@ -137,11 +139,15 @@ Tensor Batch::ClearSpoiled(const Tensor& values, const std::vector<int64_t>& row
 
 Batch::Gathered Batch::Gather(const std::vector<int64_t>& rows, bool masked) const {
   const Tensor slots = Slots(rows);
-  const auto read = [&](const Tensor& cache) {
-    return SelectRows(plan, CacheRows(cache), RowNumbers(plan, cache, slots).Flat())
-        .Reshaped({slots.elements(), cache.shape[2], cache.shape[3]});
+  const auto read = [&](const Tensor& cache, const PagedCache& side, const char* scale_name) {
+    Tensor stored = SelectRows(plan, CacheRows(cache), RowNumbers(plan, cache, slots).Flat())
+                        .Reshaped({slots.elements(), side.heads, side.dim});
+    if (params.cache_dtype == params.dtype) return stored;
+    const Fp8Format& format = params.cache_dtype == FERRULE_FP8_E5M2 ? kE5M2 : kE4M3;
+    return DecodeFp8(plan, stored, format, side, scale_name);
   };
-  Gathered gathered = {read(tensors.keys), read(tensors.values)};
+  Gathered gathered = {read(tensors.keys, params.keys, "k_scale"),
+                       read(tensors.values, params.values, "v_scale")};
   if (masked) gathered.spoiled = ClearSpoiled(gathered.values, rows);
   return gathered;
 }

@@ -61,7 +61,7 @@ struct Attended {
 // Pieces that follow each other and are launched together. At least one must see a key.
 class Batch {
  public:
-  // Each piece's keys and values in turn, as dense [rows, heads, dim].
+  // Each piece's keys and values in turn, as dense [rows, heads, dim]. fp8 becomes f32.
   struct Gathered {
     Tensor keys;
     Tensor values;

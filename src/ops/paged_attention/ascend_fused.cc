@@ -41,7 +41,7 @@ struct FusedCall {
 
 // The operator rounds the weights to the data's type, which only bf16's accuracy allows.
 bool CanFuse(const AttentionParams& params) {
-  return params.dtype == FERRULE_BF16 && params.softcap == 0 && params.slopes == nullptr &&
+  return params.cache_dtype == FERRULE_BF16 && params.softcap == 0 && params.slopes == nullptr &&
          params.scale > 0 && params.keys.dim == params.values.dim &&
          params.keys.dim % kMultiple == 0 && params.heads <= kMostHeads &&
          params.heads / params.keys.heads <= kMostInAGroup;

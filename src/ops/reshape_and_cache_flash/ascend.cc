@@ -1,14 +1,16 @@
 // Every layout is the vendor's ScatterPaKvCache, the one scatter that skips a negative index.
+#include "ops/reshape_and_cache_flash/ascend.h"
+
 #include <aclnnop/aclnn_scatter_pa_kv_cache.h>
 
 #include <array>
 #include <optional>
 
 #include "backends/ascend/cache_rows.h"
+#include "backends/ascend/fp8.h"
 #include "backends/ascend/index_flag.h"
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
-#include "ops/reshape_and_cache_flash/reshape_and_cache_flash.h"
 
 namespace ferrule::ascend {
 namespace {
@@ -20,15 +22,18 @@ struct Side {
 };
 using Sides = std::array<std::optional<Side>, 2>;
 
-std::optional<Side> Describe(const CacheWriteParams& params, int index) {
+std::optional<Side> Describe(Plan& plan, const CacheWriteParams& params, int index) {
   const CacheWriteParams::Side& side = params.sides[index];
   if (side.heads * side.dim == 0) return std::nullopt;
-  const Tensor cache = CacheArgument(index == 0 ? "key_cache" : "value_cache", side, params.dtype,
-                                     params.blocks, params.block_size);
-  return Side{Argument(index == 0 ? "key" : "value", side.source, params.dtype,
-                       {params.tokens, side.heads, side.dim},
-                       {side.token_stride, side.source_head_stride, side.source_stride}),
-              cache};
+  Tensor source = Argument(index == 0 ? "key" : "value", side.source, params.dtype,
+                           {params.tokens, side.heads, side.dim},
+                           {side.token_stride, side.source_head_stride, side.source_stride});
+  if (params.quantize) {
+    source = EncodeFp8(plan, source, params.format, side, index == 0 ? "k_scale" : "v_scale");
+  }
+  return Side{source, CacheArgument(index == 0 ? "key_cache" : "value_cache", side,
+                                    params.quantize ? FERRULE_U8 : params.dtype, params.blocks,
+                                    params.block_size)};
 }
 
 // As [rows, 1, length] and [rows, 1, 1, length]. The operator has no wider type, but only
@@ -79,8 +84,7 @@ bool ShareRowNumbers(const Tensor& a, const Tensor& b) {
 
 }  // namespace
 
-void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
-  RequirePlainCache(params.quantize);
+void WriteCache(Plan& plan, const CacheWriteParams& params, const std::optional<Tensor>& skipped) {
   const Tensor given = Argument("slot_mapping", params.slots, params.slots_dtype, {params.tokens},
                                 {params.slots_stride});
   const Tensor wide = Dense(plan, given, ACL_INT64);
@@ -90,8 +94,9 @@ void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
   if (capacity == 0) return;
   Tensor slots = Clamp(plan, wide, -1, capacity - 1);
   FillWhere(plan, slots, is_bad, -1);
+  if (skipped) FillWhere(plan, slots, *skipped, -1);
 
-  Sides sides = {Describe(params, 0), Describe(params, 1)};
+  Sides sides = {Describe(plan, params, 0), Describe(plan, params, 1)};
   if (params.tokens > capacity) slots = KeepOneTokenASlot(plan, slots, capacity, sides);
   const auto& [keys, values] = sides;
   if (keys && values && ShareRowNumbers(keys->cache, values->cache)) {
@@ -99,6 +104,10 @@ void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
   }
   if (keys) Scatter(plan, slots, *keys, std::nullopt);
   if (values) Scatter(plan, slots, *values, std::nullopt);
+}
+
+void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
+  WriteCache(plan, params, std::nullopt);
 }
 
 }  // namespace ferrule::ascend

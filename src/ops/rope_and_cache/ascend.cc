@@ -1,11 +1,15 @@
+#include "ops/reshape_and_cache_flash/ascend.h"
+
 #include "backends/ascend/kernels.h"
 #include "ops/rope_and_cache/rope_and_cache.h"
+#include "ops/rotary_embedding/ascend.h"
 
 namespace ferrule::ascend {
 
 void RopeAndCache(Plan& plan, const RopeAndCacheParams& params) {
-  RotaryEmbedding(plan, params.rotary);
-  if (params.write.tokens > 0) ReshapeAndCacheFlash(plan, params.write);
+  const Tensor skipped = Rotate(plan, params.rotary);
+  const int64_t tokens = params.write.tokens;
+  if (tokens > 0) WriteCache(plan, params.write, skipped.Sliced(0, 0, tokens));
 }
 
 }  // namespace ferrule::ascend

@@ -1,4 +1,6 @@
 // Every variant is the vendor's RotaryPositionEmbedding, in f32, on a dense copy of what turns.
+#include "ops/rotary_embedding/ascend.h"
+
 #include <aclnnop/aclnn_rotary_position_embedding.h>
 
 #include <algorithm>
@@ -6,7 +8,6 @@
 #include "backends/ascend/index_flag.h"
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
-#include "ops/rotary_embedding/rotary_embedding.h"
 
 namespace ferrule::ascend {
 namespace {
@@ -72,19 +73,22 @@ void Turn(Plan& plan, const Tensor& heads, const Angles& angles, bool is_neox,
 
 }  // namespace
 
-void RotaryEmbedding(Plan& plan, const RotaryParams& params) {
+Tensor Rotate(Plan& plan, const RotaryParams& params) {
   const int64_t tokens = params.tokens.count;
   const RotaryParams::Table& table = params.table;
   if (table.rows == 0) {
-    return RaiseIndexFlag(plan, BadIndex::kPosition, Full(plan, {1}, ACL_BOOL, 1));
+    Tensor all = Full(plan, {tokens}, ACL_BOOL, 1);
+    RaiseIndexFlag(plan, BadIndex::kPosition, all);
+    return all;
   }
   const Tensor given = Argument("positions", params.positions, params.positions_dtype,
                                 params.tokens, kPositions, {}, {});
   const Tensor positions = Dense(plan, given, ACL_INT64).Reshaped({tokens});
   const Tensor safe = Clamp(plan, positions, 0, table.rows - 1);
-  const Tensor skipped = Differs(plan, positions, safe);
+  Tensor skipped = Differs(plan, positions, safe);
   RaiseIndexFlag(plan, BadIndex::kPosition, skipped);
-  if (params.width == 0 || params.heads[kQuery].count + params.heads[kKey].count == 0) return;
+  if (params.width == 0 || params.heads[kQuery].count + params.heads[kKey].count == 0)
+    return skipped;
 
   const Tensor all_rows = Argument("cos_sin_cache", table.data, table.dtype,
                                    {table.rows, params.width}, {table.row_stride, table.stride});
@@ -103,6 +107,9 @@ void RotaryEmbedding(Plan& plan, const RotaryParams& params) {
       }
     }
   }
+  return skipped;
 }
+
+void RotaryEmbedding(Plan& plan, const RotaryParams& params) { Rotate(plan, params); }
 
 }  // namespace ferrule::ascend

@@ -84,23 +84,22 @@ int64_t MaskBytes(int64_t elements) { return (elements + 127) / 128 * 16; }
 Work Scatter(Operands& given, In source_handle, Out cache_handle, const aclTensor& slots) {
   const aclTensor source = given.Input(source_handle);
   const aclTensor cache = given.Output(cache_handle);
-  Require(source.Is({ACL_FLOAT16, ACL_BF16}) && cache.dtype == source.dtype,
-          "keys, values and caches must be f16 or bf16");
+  Require(source.Is({ACL_FLOAT16, ACL_BF16, ACL_INT8}) && cache.dtype == source.dtype,
+          "keys, values and caches must be int8, f16 or bf16");
   Require(source.rank() == 3 && cache.rank() == 4 && slots.shape == Shape{source.shape[0]} &&
               source.shape[1] == cache.shape[2] && source.shape[2] == cache.shape[3],
           "shapes must be [T, H, D], [blocks, block_size, H, D] and [T]");
-  Require(cache.IsDense(), "a cache must be dense");
+  Require(cache.IsDense() && source.IsDense(), "a cache and what goes there must be dense");
   const int64_t capacity = cache.shape[0] * cache.shape[1];
   Require(source.shape[0] <= capacity, "there must be no more tokens than slots");
   return [=] {
-    const std::vector<int64_t> values = source.Bits().Read<int64_t>();
-    const int64_t length = source.shape[1] * source.shape[2];
-    auto* memory = reinterpret_cast<int16_t*>(Backing(cache.data, cache.span_bytes()));
-    auto next = values.begin();
+    const int64_t bytes = source.shape[1] * source.shape[2] * SizeOf(source.dtype);
+    std::byte* memory = Backing(cache.data, cache.span_bytes());
+    const std::byte* next = Backing(source.data, source.span_bytes());
     for (const int64_t slot : slots.Read<int64_t>()) {
       Require(slot < capacity, "a slot strays past the cache");
-      if (slot >= 0) std::copy_n(next, length, memory + slot * length);
-      next += length;
+      if (slot >= 0) std::copy_n(next, bytes, memory + slot * bytes);
+      next += bytes;
     }
   };
 }

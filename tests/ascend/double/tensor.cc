@@ -42,6 +42,8 @@ void ForEach(const aclTensor& tensor, const Visit& visit) {
       return walk(static_cast<_Float16*>(memory));
     case ACL_BF16:
       return walk(static_cast<Bf16*>(memory));
+    case ACL_INT8:
+      return walk(static_cast<int8_t*>(memory));
     case ACL_INT16:
       return walk(static_cast<int16_t*>(memory));
     case ACL_INT32:
@@ -66,7 +68,7 @@ Handle* Create(const char* function, const Make& make) {
 int64_t SizeOf(aclDataType dtype) {
   if (dtype == ACL_INT64) return 8;
   if (IsOneOf(dtype, {ACL_FLOAT, ACL_INT32})) return 4;
-  return IsOneOf(dtype, {ACL_UINT8, ACL_BOOL}) ? 1 : 2;
+  return IsOneOf(dtype, {ACL_INT8, ACL_UINT8, ACL_BOOL}) ? 1 : 2;
 }
 
 int64_t Count(const Shape& shape) {

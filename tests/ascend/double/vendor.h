@@ -19,6 +19,7 @@ inline constexpr aclError ACL_SUCCESS = 0;
 enum aclDataType {
   ACL_FLOAT = 0,
   ACL_FLOAT16 = 1,
+  ACL_INT8 = 2,
   ACL_INT32 = 3,
   ACL_UINT8 = 4,
   ACL_INT16 = 6,

@@ -1,7 +1,9 @@
 """Calls from Python on the stand-in's tensors. test_torch_npu.py runs them in their own process."""
 
 import ctypes
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch_npu
@@ -10,7 +12,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import _native
 from ferrule._bench import NPU_PEERS, load_peers, on_gpu
-from ferrule._specs import SPECS, norm
+from ferrule._specs import SPECS, activation, fused, norm, paged_attention
 from ferrule._specs import reshape_and_cache_flash as cache
 from ferrule._specs import rotary_embedding as rotary
 from ferrule._specs.spec import Case
@@ -80,6 +82,31 @@ def test_synchronize_reports_a_bad_position():
         ferrule.synchronize()
 
 
+def test_attention_takes_its_lengths_on_the_host():
+    caches = put(torch.full((2, 3, 16, 1, 2), torch.nan))
+    new = put(torch.tensor([[[1.0, 2]], [[3, 4]]]))
+    ferrule.reshape_and_cache_flash(0 * new, new, *caches, put(torch.tensor([32, 33])))
+    attend = partial(ferrule.paged_attention, new, *caches, put(torch.tensor([[2, -1]])))
+    lengths, starts = torch.tensor([2]), np.array([0, 2])
+    result = attend(lengths, starts)
+    starts[:] = 0  # They have been read, though the stream has not run.
+    assert result.device.type == "npu"
+    assert result.tolist() == [[[1, 2]], [[2, 3]]]
+    with pytest.raises(ValueError, match="seq_lens is on npu:0, expected cpu, as Ascend reads"):
+        attend(put(lengths), starts)
+    with pytest.raises(ValueError, match="block_table is on cpu, expected npu:0 like query"):
+        ferrule.paged_attention(new, *caches, torch.tensor([[2]]), lengths, starts)
+
+
+def test_sample_draws_its_seed_from_pytorch():
+    logits = torch.zeros(20, 50)
+    torch.manual_seed(3)
+    first, second = (ferrule.sample(put(logits), 0.8).tolist() for _ in range(2))
+    torch.manual_seed(3)
+    seed = put(torch.tensor(0)).random_().item()
+    assert first == ferrule.sample(logits, 0.8, seed=seed).tolist() != second
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_offsets_past_32_bits(axis):
     def far(shape, axis=0):
@@ -96,6 +123,9 @@ def test_offsets_past_32_bits(axis):
     keys, values = far((2, 2, 2, 2), axis), far((2, 2, 2, 2), axis + 2)
     ferrule.reshape_and_cache_flash(query, query, keys, values, put(torch.tensor([0, 3])))
     assert keys[1, 1].tolist() == values[1, 1].tolist() == query[1].tolist()
+    table = put(torch.tensor([[0, 1]]))
+    seen = ferrule.paged_attention(query[:1], keys, values, table, torch.tensor([4]), window=1)
+    assert seen.tolist() == query[1:].tolist()
 
 
 def on_the_npu(function):
@@ -128,6 +158,9 @@ def test_gradients(monkeypatch):
     ("name", "case"),
     [
         ("rms_norm", Case(norm._arguments, "rms_norm", (3, 16), "bf16")),
+        ("fused_add_rms_norm", Case(fused._add_norm, (3, 16), "bf16")),
+        ("silu_and_mul", Case(activation._arguments, "silu_and_mul", (3, 16), "bf16")),
+        ("paged_attention", Case(paged_attention._arguments, 2, (20,), (4, 2), 16, "bf16")),
         ("rotary_embedding", Case(rotary._arguments, (3,), (2, 1), 32, "f16", is_neox=False)),
         ("reshape_and_cache_flash", Case(cache._arguments, (3, 2, 8), "bf16")),
     ],

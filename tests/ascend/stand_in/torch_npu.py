@@ -102,6 +102,27 @@ def npu_rms_norm(x, gamma, epsilon=1e-6):
     return torch.nn.functional.rms_norm(x, gamma.shape, gamma, epsilon), None
 
 
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def npu_swiglu(x, dim=-1):
+    gate, up = x.chunk(2, dim)
+    return torch.nn.functional.silu(gate) * up
+
+
+def npu_fused_infer_attention_score(query, key, value, *, block_table, scale, **settings):
+    assert (settings["input_layout"], settings["block_size"]) == ("BNSD", key.shape[1])
+    (length,) = set(settings["actual_seq_lengths_kv"])
+    heads = (settings["num_key_value_heads"], -1)
+    k, v = (
+        cache[block_table].flatten(1, 2)[:, :length].unflatten(2, heads).transpose(1, 2)
+        for cache in (key, value)
+    )
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(query, k, v, scale=scale, enable_gqa=True), None
+
+
 def npu_mrope(positions, query, key, cos_sin_cache, head_size, *, rotary_mode="half"):
     assert query.ndim == key.ndim == 2
     assert cos_sin_cache.dtype == query.dtype
