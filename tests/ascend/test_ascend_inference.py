@@ -93,6 +93,21 @@ def test_nan_reaches_only_the_queries_that_see_it(route, side, key, execute):
     verify(attention.SPEC, Case(changed, three_sequences(route), spoil), [execute])
 
 
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("axis", range(4))
+def test_expanded_inputs(dtype, axis, execute):
+    def expand(arguments):
+        for name in ("query", "key_cache", "value_cache", "block_table"):
+            array = arguments[name]
+            if name != "block_table":
+                array[...] = np.random.default_rng(0).standard_normal(array.shape)
+            first = array[(slice(None),) * (axis % array.ndim) + (slice(1),)]
+            arguments[name] = np.broadcast_to(first, array.shape)
+
+    case = Case(attention._arguments, (1, 3), (20, 18), (4, 2), 16, dtype)
+    verify(attention.SPEC, Case(changed, case, expand), [execute])
+
+
 def test_sequences_may_share_more_pages_than_the_cache_has(execute):
     def share(arguments):
         table = arguments["block_table"]

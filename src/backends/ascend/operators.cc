@@ -161,7 +161,7 @@ Tensor Exp(Plan& plan, const Tensor& x) {
 
 Tensor Log(Plan& plan, const Tensor& x) {
   Tensor out = plan.Empty(x.shape, x.dtype);
-  FERRULE_ACLNN(plan, Log, x, out);
+  FERRULE_ACLNN(plan, Log, x.Flat(), out.Flat());  // It can time out on many short rows.
   return out;
 }
 

@@ -45,7 +45,7 @@ Tensor Scale(Plan& plan, const Tensor& x, float factor);
 Tensor Shift(Plan& plan, const Tensor& x, float addend);
 Tensor Clamp(Plan& plan, const Tensor& x, Scalar lowest, Scalar highest);
 Tensor Exp(Plan& plan, const Tensor& x);
-Tensor Log(Plan& plan, const Tensor& x);
+Tensor Log(Plan& plan, const Tensor& x);  // Of a dense tensor.
 // These two are for integers.
 Tensor KeepBits(Plan& plan, const Tensor& x, int64_t mask);
 Tensor Quotient(Plan& plan, const Tensor& x, int64_t divisor);

@@ -2,7 +2,6 @@
 #include <aclnnop/aclnn_gather.h>
 #include <aclnnop/aclnn_sort.h>
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -53,8 +52,7 @@ class Settings {
       const Tensor inverse = Divide(plan_, Full(plan_, {1}, ACL_FLOAT, 1), given);
       gain = Clamp(plan_, inverse, kLeastGain, kMostGain);
     } else if (!always_greedy) {
-      const auto inverse = std::clamp<double>(1 / params_.given.temperature, kLeastGain, kMostGain);
-      gain = Full(plan_, {1}, ACL_FLOAT, static_cast<float>(inverse));
+      gain = Full(plan_, {1}, ACL_FLOAT, params_.given.Gain());
     }
   }
 

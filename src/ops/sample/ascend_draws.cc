@@ -20,14 +20,22 @@ Tensor Xor(Plan& plan, const Tensor& a, const Tensor& b) {
   return out;
 }
 
+Tensor SettingArgument(const SampleParams& params, SampleParams::Role role, const char* name) {
+  const Operand& operand = params.operands[role];
+  return Argument(name, operand.data, operand.dtype, params.rows, role, {}, {});
+}
+
 // The low and the high words of each row's index, offset and seed: [2, 3, rows].
 Tensor CountersAndKeys(Plan& plan, const SampleParams& params) {
   const int64_t rows = params.rows.count;
   const Tensor numbers = plan.Empty({3, rows, 1}, ACL_INT64);
   const auto set = [&](int64_t place, SampleParams::Role role, const char* name, uint64_t number) {
-    Copy(plan, numbers.Sliced(0, place, 1),
-         params.operands[role].data != nullptr ? RowSettings(plan, params, role, name, ACL_INT64)
-                                               : plan.Upload({static_cast<int64_t>(number)}));
+    const Tensor to = numbers.Sliced(0, place, 1);
+    if (params.operands[role].data == nullptr) {
+      return Copy(plan, to, plan.Upload({static_cast<int64_t>(number)}));
+    }
+    const Tensor from = SettingArgument(params, role, name);
+    Copy(plan, to.Reshaped(from.shape), from);
   };
   Copy(plan, numbers.Sliced(0, 0, 1),
        Multiples(plan, rows, params.has_own_seeds ? 0 : 1).Reshaped({rows, 1}));
@@ -68,9 +76,7 @@ Tensor DrawOnDevice(Plan& plan, const SampleParams& params) {
 
 Tensor RowSettings(Plan& plan, const SampleParams& params, SampleParams::Role role,
                    const char* name, aclDataType dtype) {
-  const Operand& operand = params.operands[role];
-  const Tensor given = Argument(name, operand.data, operand.dtype, params.rows, role, {}, {});
-  return Dense(plan, given, dtype).Reshaped({params.rows.count, 1});
+  return Dense(plan, SettingArgument(params, role, name), dtype).Reshaped({params.rows.count, 1});
 }
 
 Tensor Draws(Plan& plan, const SampleParams& params) {

@@ -223,6 +223,7 @@ ACL_DOUBLE_DEFINE(Exp, In x, Out out) {
 
 ACL_DOUBLE_DEFINE(Log, In x, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
+    Require(given.Value(x).rank() == 1, "the double takes only a vector, as short rows time out");
     return OfFloats(given, x, out, [](double n) { return std::log(n); });
   });
 }
