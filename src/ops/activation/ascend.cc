@@ -49,9 +49,9 @@ Weight Weigh(Plan& plan, Function function, const Tensor& x, bool has_tail) {
   if (function == Function::kSilu) return Logistic(plan, x, has_tail);
   if (function == Function::kGelu) return Normal(plan, x, has_tail);
   // (1 + tanh(t)) / 2 is the logistic function of 2t, which does not cancel.
-  constexpr auto kGain = static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
-  const Tensor cube = Multiply(plan, Multiply(plan, x, x), x);
-  return Logistic(plan, Scale(plan, Add(plan, x, cube, 0.044715F), kGain), has_tail);
+  constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  const Tensor quadratic = Scale(plan, Multiply(plan, x, x), 0.044715 * kLinear);
+  return Logistic(plan, Multiply(plan, x, Shift(plan, quadratic, kLinear)), has_tail);
 }
 
 }  // namespace

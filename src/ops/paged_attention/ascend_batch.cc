@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "backends/ascend/cache_rows.h"
 #include "backends/ascend/fp8.h"
@@ -82,9 +83,9 @@ AttentionTensors AttentionTensors::OfTokens(int64_t first, int64_t count) const 
   return part;
 }
 
-Batch::Batch(Plan& own_plan, const AttentionParams& own_params, const AttentionTensors& own_tensors,
+Batch::Batch(Plan& own_plan, const AttentionParams& own_params, AttentionTensors own_tensors,
              Pieces own_pieces)
-    : plan(own_plan), params(own_params), pieces(own_pieces), tensors(own_tensors) {
+    : plan(own_plan), params(own_params), pieces(own_pieces), tensors(std::move(own_tensors)) {
   int64_t width = 0;
   std::vector<int64_t> keys;
   for (const Piece& piece : pieces) {

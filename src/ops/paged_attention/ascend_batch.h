@@ -70,7 +70,7 @@ class Batch {
   };
 
   // Checks the table's entries, on the device.
-  Batch(Plan& plan, const AttentionParams& params, const AttentionTensors& tensors, Pieces pieces);
+  Batch(Plan& plan, const AttentionParams& params, AttentionTensors tensors, Pieces pieces);
 
   // [pieces, most pages], from each piece's first page. Every one is a block of the caches.
   const Tensor& blocks() const { return blocks_; }

@@ -184,8 +184,8 @@ std::vector<std::vector<Piece>> ComposedBatches(const AttentionParams& params, P
     }
   }
   // Largest first, so that the others fit in its scratch.
-  std::ranges::stable_sort(batches, std::greater(),
-                           [&](Pieces batch) { return Padded::Of(batch).Elements(params); });
+  std::ranges::sort(batches, std::greater(),
+                    [&](Pieces batch) { return Padded::Of(batch).Elements(params); });
   return batches;
 }
 

@@ -47,14 +47,11 @@ bool CanFuse(const AttentionParams& params) {
          params.heads / params.keys.heads <= kMostInAGroup;
 }
 
-// A cache as the operator takes it, if it can: dense NHD or HND.
-std::optional<Tensor> AsPages(const Tensor& cache) {
+// A cache in the operator's shape: NHD if it can be, and otherwise HND. It takes only a dense one.
+Tensor AsPages(const Tensor& cache) {
   const int64_t slot = cache.shape[2] * cache.shape[3];
-  if (cache.IsDense() && slot <= kMostInASlot) {
-    return cache.Reshaped({cache.shape[0], cache.shape[1], slot});
-  }
-  const Tensor by_head = cache.Permuted({0, 2, 1, 3});
-  return by_head.IsDense() ? std::optional(by_head) : std::nullopt;
+  if (!cache.IsDense() || slot > kMostInASlot) return cache.Permuted({0, 2, 1, 3});
+  return cache.Reshaped({cache.shape[0], cache.shape[1], slot});
 }
 
 // A piece that sees nothing still needs as many keys as queries.
@@ -103,7 +100,7 @@ Pieces InPlacePieces(const AttentionParams& params, const AttentionTensors& tens
   const int64_t block_size = params.block_size;
   if (!CanFuse(params) || block_size == 0 || block_size % kMultiple != 0 ||
       block_size > kMostInABlock || tensors.keys.strides != tensors.values.strides ||
-      !AsPages(tensors.keys)) {
+      !AsPages(tensors.keys).IsDense()) {
     return {};
   }
   // The operator wants no more pages than the cache has blocks, though sequences may share some.
@@ -128,8 +125,8 @@ void AttendInPlace(const Batch& batch) {
       .layout = layout,
       .query =
           Dense(batch.plan, tensors.query, ACL_BF16).Reshaped({shape[0], shape[1], 1, shape[2]}),
-      .keys = AsPages(tensors.keys).value(),
-      .values = AsPages(tensors.values).value(),
+      .keys = AsPages(tensors.keys),
+      .values = AsPages(tensors.values),
       .table = Dense(batch.plan, batch.blocks(), ACL_INT32)};
   for (const Piece& piece : batch.pieces) call.key_lengths.push_back(PackedRows(piece));
   batch.Finish(Launch(batch, call), std::nullopt);

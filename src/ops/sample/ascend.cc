@@ -111,18 +111,18 @@ Tensor Weights(Plan& plan, const Tensor& gaps, const Tensor& is_best, const Tens
 
 // Zeroes the weights of the tokens that rank after the last one that top-k and top-p keep.
 void Cut(Plan& plan, const Settings& settings, const Tensor& logits, const Tensor& weights) {
+  if (!settings.last_rank && !settings.top_p) return;
   const Tensor ranked = plan.Empty(logits.shape, ACL_FLOAT);
   const Tensor order = plan.Empty(logits.shape, ACL_INT64);
   // Adding 0 turns -0 into 0, which it must tie with.
   FERRULE_ACLNN(plan, Sort, Shift(plan, logits, 0), /*stable=*/true, /*dim=*/1,
                 /*descending=*/true, ranked, order);
-  const auto last_of_top_p = [&](const Tensor& top_p) {
+  Tensor rank = settings.last_rank.value_or(Tensor());
+  if (settings.top_p) {
     const Tensor sums = RunningSums(plan, Pick(plan, weights, order), 1);
-    const Tensor total =
-        settings.last_rank ? Pick(plan, sums, *settings.last_rank) : LastColumn(sums);
-    return Sum(plan, Below(plan, sums, Share(plan, total, top_p)), {1});
-  };
-  const Tensor rank = settings.top_p ? last_of_top_p(*settings.top_p) : settings.last_rank.value();
+    const Tensor total = settings.last_rank ? Pick(plan, sums, rank) : LastColumn(sums);
+    rank = Sum(plan, Below(plan, sums, Share(plan, total, *settings.top_p)), {1});
+  }
   const Tensor edge = Pick(plan, ranked, rank);
   const Tensor token = Pick(plan, order, rank);
   const Tensor loses_ties = Below(plan, token, Multiples(plan, logits.shape[1], 1));
@@ -140,7 +140,7 @@ Tensor Choose(Plan& plan, const SampleParams& params, const Settings& settings, 
   if (settings.always_greedy) return FirstBest(plan, is_best);
 
   const Tensor weights = Weights(plan, Add(plan, logits, best, -1), is_best, settings.gain);
-  if (settings.last_rank || settings.top_p) Cut(plan, settings, logits, weights);
+  Cut(plan, settings, logits, weights);
   const Tensor sums = RunningSums(plan, weights, 1);
   const Tensor point = Share(plan, LastColumn(sums), Draws(plan, params));
   Tensor tokens = Sum(plan, AtLeast(plan, point, sums), {1});

@@ -93,7 +93,7 @@ struct Attention {
   int64_t dim() const { return query.shape.back(); }
   static int64_t Start(const Shape& ends, size_t i) { return i == 0 ? 0 : ends[i - 1]; }
 
-  void RequireTriangle(const aclTensor& hidden) const {
+  static void RequireTriangle(const aclTensor& hidden) {
     const std::byte* bytes = Backing(hidden.data, hidden.count());
     for (int64_t row = 0; row + 1 < kMaskSide; ++row) {
       const std::byte* diagonal = bytes + row * (kMaskSide + 1);

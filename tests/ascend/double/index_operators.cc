@@ -3,6 +3,7 @@
 #include <functional>
 #include <iterator>
 #include <numeric>
+#include <utility>
 
 #include "executor.h"
 
@@ -73,8 +74,8 @@ ACL_DOUBLE_DEFINE(Sort, In x, bool stable, int64_t axis, bool descending, Out va
       std::vector<int64_t> order(bits.size());
       std::iota(order.begin(), order.end(), 0);
       for (auto row = order.begin(); row != order.end(); row += length) {
-        std::ranges::stable_sort(row, row + length, std::greater(), [&](int64_t i) {
-          return bits[i] < 0 ? bits[i] ^ INT32_MAX : bits[i];
+        std::ranges::sort(row, row + length, std::greater(), [&](int64_t i) {
+          return std::pair(bits[i] < 0 ? bits[i] ^ INT32_MAX : bits[i], -i);
         });
       }
       std::vector<int64_t> ranked;

@@ -139,6 +139,7 @@ template <class T>
 std::vector<T> aclTensor::Read() const {
   std::vector<T> values(count());
   T* next = values.data();
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number.
   ForEach(*this, [&](const auto& element) { *next++ = static_cast<T>(element); });
   return values;
 }
