@@ -1,11 +1,9 @@
 """The common case list, and what is special to Ascend, on the real back end over the double."""
 
-import itertools
 import subprocess
 
 import numpy as np
 import pytest
-from routes import OPERATORS
 
 from ferrule import UnsupportedError
 from ferrule._specs import SPECS, ascend, norm, softmax, softmax_dropout
@@ -23,7 +21,7 @@ def size(case):
     return sum(buffer.nbytes for buffer in arena.buffers)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_case_list(name, small, runner, execute):
     spec = ascend.with_own_mask(SPECS[name], execute)
@@ -41,19 +39,11 @@ def test_case_list(name, small, runner, execute):
     assert passed > 0
 
 
-@pytest.mark.parametrize("name", sorted(set(SPECS) - set(OPERATORS)))
-def test_an_operator_with_no_route_is_unsupported(name, execute):
-    case = max(itertools.islice(SPECS[name].cases(), 5), key=size)  # Not an empty one.
-    with pytest.raises(UnsupportedError, match="the ascend back end does not have this operator"):
-        execute(SPECS[name], case.build()[1])
-
-
 @pytest.mark.parametrize(
     ("name", "case", "words"),
     [
         ("softmax", Case(softmax._arguments, (2, 3), "f64"), "x has type float64"),
         ("softmax", Case(softmax._arguments, (2, 3), "f32", out="reversed"), "out has a negative"),
-        (cache.SPEC.name, Case(cache._arguments, (2, 1, 4), "f16", fp8="fp8"), "is fp8"),
         ("rms_norm", Case(norm._arguments, "rms_norm", (2, 3), "f32", eps=1e-35), "eps is 1e-35"),
         ("rms_norm", Case(norm._arguments, "rms_norm", (2, 3), "f16", eps=1e-50), "eps is 1e-50"),
     ],

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <set>
+#include <type_traits>
 
 namespace acl_double {
 namespace {
@@ -41,6 +42,8 @@ void ForEach(const aclTensor& tensor, const Visit& visit) {
       return walk(static_cast<_Float16*>(memory));
     case ACL_BF16:
       return walk(static_cast<Bf16*>(memory));
+    case ACL_INT8:
+      return walk(static_cast<int8_t*>(memory));
     case ACL_INT16:
       return walk(static_cast<int16_t*>(memory));
     case ACL_INT32:
@@ -65,7 +68,7 @@ Handle* Create(const char* function, const Make& make) {
 int64_t SizeOf(aclDataType dtype) {
   if (dtype == ACL_INT64) return 8;
   if (IsOneOf(dtype, {ACL_FLOAT, ACL_INT32})) return 4;
-  return IsOneOf(dtype, {ACL_UINT8, ACL_BOOL}) ? 1 : 2;
+  return IsOneOf(dtype, {ACL_INT8, ACL_UINT8, ACL_BOOL}) ? 1 : 2;
 }
 
 int64_t Count(const Shape& shape) {
@@ -136,6 +139,7 @@ template <class T>
 std::vector<T> aclTensor::Read() const {
   std::vector<T> values(count());
   T* next = values.data();
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number.
   ForEach(*this, [&](const auto& element) { *next++ = static_cast<T>(element); });
   return values;
 }
@@ -143,7 +147,11 @@ std::vector<T> aclTensor::Read() const {
 template <class T>
 void aclTensor::Write(const std::vector<T>& values) const {
   const T* next = values.data();
-  ForEach(*this, [&]<class Element>(Element& element) { element = static_cast<Element>(*next++); });
+  ForEach(*this, [&]<class Element>(Element& element) {
+    const T value = *next++;
+    // Cast's document says that NaN becomes the integer 0.
+    element = static_cast<Element>(std::is_integral_v<Element> && std::isnan(value) ? 0 : value);
+  });
 }
 
 template std::vector<float> aclTensor::Read() const;
@@ -167,6 +175,18 @@ aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, aclDataType dtyp
     Backing(storage, bytes);
     return tensor;
   });
+}
+
+aclTensorList* aclCreateTensorList(const aclTensor* const* tensors, uint64_t count) {
+  return Create<aclTensorList>(__func__, [&] {
+    std::for_each_n(tensors, count, RequireAlive);
+    return aclTensorList{{tensors, tensors + count}};
+  });
+}
+
+aclnnStatus aclDestroyTensorList(const aclTensorList* list) {
+  std::ranges::for_each(list->tensors, aclDestroyTensor);
+  return Destroy(list);
 }
 
 aclScalar* aclCreateScalar(void* value, aclDataType dtype) {
