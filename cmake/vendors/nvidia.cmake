@@ -23,7 +23,7 @@ enable_language(CUDA)
 ferrule_add_module(ferrule_gpu cuda ${FERRULE_GPU_SOURCES})
 set_target_properties(ferrule_gpu PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 # Where linear finds cuBLAS, unless PyTorch has loaded it already.
-set_target_properties(ferrule_gpu PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
-                      INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+cmake_path(GET CUDA_cublas_LIBRARY PARENT_PATH cublas)
+set_target_properties(ferrule_gpu PROPERTIES BUILD_RPATH "${cublas}" INSTALL_RPATH "${cublas}")
 target_compile_definitions(ferrule_gpu PRIVATE "FERRULE_GPU_VENDOR=<backends/gpu/vendors/nvidia.h>")
 target_compile_options(ferrule_gpu PRIVATE --threads=0)

@@ -14,6 +14,8 @@ enum class Fault : uint8_t {
   kNone,
   kMissingBarrier,
   kUnwrittenShared,
+  kUnfinishedCopy,
+  kMatrixNotShared,
   kAssumes32Lanes,
   kMisalignedAccess,
   kDivergentBarrier,
@@ -33,11 +35,21 @@ struct BlockSum : KernelDefaults {
   };
   struct Shared {
     float of_warp[kSharedBytes / sizeof(float)];
+    Four copies[kThreads];
   };
 
   void operator()(int64_t block, Shared& shared) const {
     const float* first = numbers + 4 * ThreadInGrid(block) + (fault == Fault::kMisalignedAccess);
-    const Four four = *reinterpret_cast<const Four*>(first);
+    Four four = *reinterpret_cast<const Four*>(first);
+    if (fault == Fault::kNone || fault == Fault::kUnfinishedCopy) {
+      Vendor::CopyInBackground(&shared.copies[threadIdx.x], reinterpret_cast<const Four*>(first), 0,
+                               true);
+      if (fault == Fault::kNone) Vendor::WaitForCopies();
+      four = shared.copies[threadIdx.x];
+      Vendor::WaitForCopies();
+    }
+    uint32_t words[4];
+    if (fault == Fault::kMatrixNotShared) Vendor::LoadMatrices<false>(first, words);
     float sum = four.values[0] + four.values[1] + four.values[2] + four.values[3];
     if (fault == Fault::kDivergentShuffle && threadIdx.x == 5) return;
     const int lanes = fault == Fault::kAssumes32Lanes ? 32 : kLanes;
@@ -85,6 +97,8 @@ int main(int /*argc*/, char** argv) {  // NOLINT(bugprone-exception-escape): a f
   const std::map<std::string, Fault> faults = {{"none", Fault::kNone},
                                                {"missing_barrier", Fault::kMissingBarrier},
                                                {"unwritten_shared", Fault::kUnwrittenShared},
+                                               {"unfinished_copy", Fault::kUnfinishedCopy},
+                                               {"matrix_not_shared", Fault::kMatrixNotShared},
                                                {"assumes_32_lanes", Fault::kAssumes32Lanes},
                                                {"misaligned_access", Fault::kMisalignedAccess},
                                                {"divergent_barrier", Fault::kDivergentBarrier},

@@ -13,6 +13,8 @@ PAST_LIMITS = "past the vendor's limits"
         ("none", None, None),
         ("missing_barrier", "wrong sums", "wrong sums"),
         ("unwritten_shared", "wrong sums", "wrong sums"),
+        ("unfinished_copy", "wrong sums", "wrong sums"),
+        ("matrix_not_shared", "not in shared memory", "not in shared memory"),
         ("assumes_32_lanes", None, "wrong sums"),
         ("misaligned_access", "misaligned address", "misaligned address"),
         ("divergent_barrier", "warps diverge", "warps diverge"),

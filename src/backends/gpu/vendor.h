@@ -7,7 +7,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "ferrule/ferrule.h"
 
@@ -18,14 +17,6 @@ struct Grid {
   int threads;
   int cluster_blocks = 1;  // How many neighbouring blocks can read each other's shared memory.
 };
-
-// How many of a kernel's blocks a multiprocessor's registers should hold. 0 leaves it to the
-// compiler, which may spill to fit more.
-template <class Kernel, class = void>
-inline constexpr int kBlocksToFit = 0;
-template <class Kernel>
-inline constexpr int kBlocksToFit<Kernel, std::void_t<decltype(Kernel::kBlocksToFit)>> =
-    Kernel::kBlocksToFit;
 
 }  // namespace ferrule::gpu
 

@@ -6,6 +6,7 @@
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
 #include "ops/paged_attention/ascend_routes.h"
+#include "ops/paged_attention/host_lengths.h"
 
 namespace ferrule::ascend {
 namespace {
@@ -32,6 +33,7 @@ void Blank(Plan& plan, const AttentionTensors& tensors) {
 }  // namespace
 
 void PagedAttention(Plan& plan, const AttentionParams& params) {
+  CheckLengths(params);
   const AttentionTensors tensors(params);
   const auto attend = [&](void (*route)(const Batch&), Pieces pieces) {
     if (pieces.empty()) return;

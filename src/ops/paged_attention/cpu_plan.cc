@@ -2,6 +2,7 @@
 
 #include "backends/cpu/parallel.h"
 #include "core/error.h"
+#include "ops/paged_attention/host_lengths.h"
 
 namespace ferrule::cpu {
 namespace {
@@ -15,29 +16,10 @@ constexpr int64_t kKeysMultiple = 64;
 // Heads that are neighbours in a page are read together, up to this many bytes of each token.
 constexpr int64_t kBytesAtOnce = 16384;
 
-void CheckStarts(const AttentionParams& params) {
-  if (params.starts.data == nullptr) return;
-  if (params.Start(0) != 0)
-    Refuse(FERRULE_INVALID_INDEX, "cu_seqlens_q starts at ", params.Start(0), ", expected 0");
-  for (int64_t i = 1; i <= params.sequences; ++i) {
-    if (params.Start(i) < params.Start(i - 1) || params.Start(i) > params.tokens) {
-      Refuse(FERRULE_INVALID_INDEX, "cu_seqlens_q has ", params.Start(i), " at ", i, ", expected ",
-             params.Start(i - 1), " to query's ", params.tokens, " tokens");
-    }
-  }
-}
-
 // All of a sequence's work, which has at least one token.
 AttentionTask ReadSequence(const AttentionParams& params, int64_t index) {
   const int64_t tokens = params.Start(index + 1) - params.Start(index);
   const int64_t length = params.lengths.At(index);
-  if (length < 0 || length > AttentionParams::kMostTokens ||
-      (length > 0 &&
-       (params.block_size == 0 || CeilDiv(length, params.block_size) > params.table_width))) {
-    Refuse(FERRULE_INVALID_INDEX, "seq_lens has ", length, " for sequence ", index,
-           ", expected 0 to 2^30, and no more than block_table's ", params.table_width,
-           " blocks of ", params.block_size, " hold");
-  }
   const Sequence sequence = {index, params.Start(index), length - tokens, length,
                              params.heads / params.keys.heads};
   const Interval rows = {0, tokens * sequence.group};
@@ -76,7 +58,7 @@ int64_t HeadsAtOnce(const AttentionParams& params, int64_t parts, int64_t thread
 }  // namespace
 
 AttentionPlan::AttentionPlan(const Context& context, const AttentionParams& params) {
-  CheckStarts(params);
+  CheckLengths(params);
   std::vector<AttentionTask> wholes;
   wholes.reserve(params.sequences);
   int64_t batch_keys = 0;

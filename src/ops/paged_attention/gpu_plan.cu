@@ -8,12 +8,6 @@
 namespace ferrule::gpu {
 namespace {
 
-// The longest sequence that the block table can describe.
-int64_t Capacity(const AttentionParams& params) {
-  constexpr int64_t kMost = AttentionParams::kMostTokens;
-  return std::min(std::min(params.table_width, kMost) * std::min(params.block_size, kMost), kMost);
-}
-
 TaskBounds BoundsOf(const AttentionParams& params, TaskKind kind, TileSize tile, int few_rows) {
   const int64_t group = params.heads / params.keys.heads;
   const int64_t rows = params.tokens * group;
@@ -26,7 +20,7 @@ TaskBounds BoundsOf(const AttentionParams& params, TaskKind kind, TileSize tile,
   // Few rows wait for memory, so several waves of short tasks keep the last from mattering.
   const auto wanted = CeilDiv<int64_t>(kind == kFewRows ? 2048 : 256, params.keys.heads);
   const int64_t fewest_keys = kind == kFewRows ? 128 : 512;
-  const int64_t parts = std::max<int64_t>(Capacity(params) / fewest_keys, 1);
+  const int64_t parts = std::max<int64_t>(params.MostLength() / fewest_keys, 1);
   const int64_t split_tokens = one_token_each ? wanted : CeilDiv(wanted * tile.rows, group);
   return {tile, wanted, fewest_keys, std::min(tiles + wanted, tiles * parts),
           tiles == 0 || parts == 1 ? 0 : std::min(params.tokens * parts, split_tokens)};
@@ -112,7 +106,7 @@ struct Planner : KernelDefaults {
     if (index == params.sequences) return sequence;
     const int64_t length = params.lengths.At(index);
     if (sequence.tokens == 0) return sequence;
-    if (length < 0 || length > capacity) {
+    if (length < 0 || length > most_length) {
       flag.Raise(IndexFlag::kLength, length);
       return sequence;
     }
@@ -184,7 +178,7 @@ struct Planner : KernelDefaults {
 
   AttentionParams params;
   int64_t group;
-  int64_t capacity;
+  int64_t most_length;
   TaskBounds few;
   TaskBounds many;
   Schedule schedule;
@@ -203,7 +197,7 @@ AttentionPlan::AttentionPlan(const Context& context, const AttentionParams& para
          Planner{{},
                  params,
                  params.heads / params.keys.heads,
-                 Capacity(params),
+                 params.MostLength(),
                  bounds_[kFewRows],
                  bounds_[kManyRows],
                  schedule_,

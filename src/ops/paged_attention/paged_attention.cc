@@ -66,28 +66,6 @@ void CheckScoring(const Args& args) {
   }
 }
 
-// For back ends that have the lengths on the host. A sequence with no query has any length.
-void CheckLengths(const AttentionParams& params) {
-  if (params.Start(0) != 0)
-    Refuse(FERRULE_INVALID_INDEX, "cu_seqlens_q starts at ", params.Start(0), ", expected 0");
-  for (int64_t i = 1; i <= params.sequences; ++i) {
-    if (params.Start(i) < params.Start(i - 1) || params.Start(i) > params.tokens) {
-      Refuse(FERRULE_INVALID_INDEX, "cu_seqlens_q has ", params.Start(i), " at ", i, ", expected ",
-             params.Start(i - 1), " to query's ", params.tokens, " tokens");
-    }
-  }
-  for (int64_t i = 0; i < params.sequences; ++i) {
-    const int64_t length = params.Start(i + 1) > params.Start(i) ? params.lengths.At(i) : 0;
-    if (length < 0 || length > AttentionParams::kMostTokens ||
-        (length > 0 &&
-         (params.block_size == 0 || CeilDiv(length, params.block_size) > params.table_width))) {
-      Refuse(FERRULE_INVALID_INDEX, "seq_lens has ", length, " for sequence ", i,
-             ", expected 0 to 2^30, and no more than block_table's ", params.table_width,
-             " blocks of ", params.block_size, " hold");
-    }
-  }
-}
-
 void PagedAttention(const Backend& backend, const Context& context, const Args& args) {
   const Caches caches(args);
   const View query = RequiredView("query", args.query);
@@ -118,35 +96,31 @@ void PagedAttention(const Backend& backend, const Context& context, const Args& 
   if (out.elements == 0) return;
 
   const bool has_scale = args.scale != 0 || args.scale_is_given != 0;
-  const AttentionParams params = {
-      .query = HeadsOf(query),
-      .out = HeadsOf(out),
-      .lse = HeadsOf(lse),
-      .dtype = query.dtype,
-      .keys = keys,
-      .values = values,
-      .cache_dtype = caches.fp8.value_or(query.dtype),
-      .tokens = query.shape[0],
-      .heads = query.shape[1],
-      .sequences = lengths.shape[0],
-      .blocks = caches.keys.shape[0],
-      .block_size = caches.keys.shape[1],
-      .block_table = IndicesOf(table),
-      .table_width = table.shape[1],
-      .lengths = IndicesOf(lengths),
-      .starts = IndicesOf(starts),
-      .scale =
-          static_cast<float>(has_scale ? args.scale : 1 / std::sqrt(static_cast<double>(keys.dim))),
-      .causal = args.is_bidirectional == 0,
-      .window = args.window == 0 ? AttentionParams::kMostTokens
-                                 : std::min(args.window, AttentionParams::kMostTokens),
-      .softcap = static_cast<float>(args.softcap),
-      .slopes = reinterpret_cast<const float*>(slopes.data),
-      .slope_stride = slopes.present ? slopes.strides[0] : 0};
-  if (context.backend == FERRULE_BACKEND_CPU || context.backend == FERRULE_BACKEND_ASCEND) {
-    CheckLengths(params);
-  }
-  backend.paged_attention(context, params);
+  backend.paged_attention(
+      context, {.query = HeadsOf(query),
+                .out = HeadsOf(out),
+                .lse = HeadsOf(lse),
+                .dtype = query.dtype,
+                .keys = keys,
+                .values = values,
+                .cache_dtype = caches.fp8.value_or(query.dtype),
+                .tokens = query.shape[0],
+                .heads = query.shape[1],
+                .sequences = lengths.shape[0],
+                .blocks = caches.keys.shape[0],
+                .block_size = caches.keys.shape[1],
+                .block_table = IndicesOf(table),
+                .table_width = table.shape[1],
+                .lengths = IndicesOf(lengths),
+                .starts = IndicesOf(starts),
+                .scale = static_cast<float>(
+                    has_scale ? args.scale : 1 / std::sqrt(static_cast<double>(keys.dim))),
+                .causal = args.is_bidirectional == 0,
+                .window = args.window == 0 ? AttentionParams::kMostTokens
+                                           : std::min(args.window, AttentionParams::kMostTokens),
+                .softcap = static_cast<float>(args.softcap),
+                .slopes = reinterpret_cast<const float*>(slopes.data),
+                .slope_stride = slopes.present ? slopes.strides[0] : 0});
 }
 
 }  // namespace

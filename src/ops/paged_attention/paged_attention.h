@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -35,6 +36,12 @@ struct AttentionParams {
     int64_t row_stride;
     int64_t stride;
   };
+
+  // The longest sequence that the block table can describe.
+  int64_t MostLength() const {
+    return std::min(std::min(table_width, kMostTokens) * std::min(block_size, kMostTokens),
+                    kMostTokens);
+  }
 
   // The first of a sequence's query tokens.
   FERRULE_HOST_DEVICE int64_t Start(int64_t sequence) const {
