@@ -79,7 +79,8 @@ CUBLAS_ABI = """
 using B = ferrule::gpu::CublasLike;
 static_assert(B::kPlain == CUBLAS_OP_N && B::kTransposed == CUBLAS_OP_T);
 static_assert(B::kF32 == CUDA_R_32F && B::kF16 == CUDA_R_16F && B::kBf16 == CUDA_R_16BF);
-static_assert(B::kComputeInF32 == CUBLAS_COMPUTE_32F && B::kDefaultAlgorithm == CUBLAS_GEMM_DEFAULT);
+static_assert(B::kComputeInF32 == CUBLAS_COMPUTE_32F);
+static_assert(B::kDefaultAlgorithm == CUBLAS_GEMM_DEFAULT);
 static_assert(B::kNoRoundedPartialSums == CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
 cublasStatus_t (*gemm)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
                        const void*, const void*, cudaDataType, int, const void*, cudaDataType, int,

@@ -51,7 +51,7 @@ Blas::Blas(const Context& context)
       workspace_(context, Vendor::kBlasWorkspaceBytes + kWorkspaceAlignment) {}
 
 void Blas::Multiply(const Gemm& gemm) const {
-  std::byte* workspace = workspace_.As<std::byte>();
+  auto* workspace = workspace_.As<std::byte>();
   workspace += -reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment;
   const std::scoped_lock lock(handle_.mutex);
   handle_.vendor.Multiply(context_.stream, workspace, Vendor::kBlasWorkspaceBytes, gemm);

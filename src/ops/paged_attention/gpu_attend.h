@@ -222,7 +222,7 @@ class Attend {
     const auto token = static_cast<int32_t>(place.quotient);
     const int32_t position = task.first_position + token;
     const int64_t head = kv_head * group_.value() + place.remainder;
-    const int64_t end = Min<int64_t>(params_.EndKey(position, task.end_key), task.end_key);
+    const auto end = Min<int64_t>(params_.EndKey(position, task.end_key), task.end_key);
     shared.queries[row] = {
         head,
         token,

@@ -156,7 +156,7 @@ struct Planner : KernelDefaults {
                                       int64_t number, int64_t first_partial) const {
     const int64_t part = number % sequence.parts;
     const int64_t end_row = sequence.tokens * group - number / sequence.parts * tile.rows;
-    const int64_t first_row = Max<int64_t>(end_row - tile.rows, 0);
+    const auto first_row = Max<int64_t>(end_row - tile.rows, 0);
     const int64_t position = sequence.length - sequence.tokens;
     const int64_t first = params.FirstKey(position + first_row / group);
     const int64_t end =

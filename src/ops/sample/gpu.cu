@@ -207,14 +207,14 @@ class SampleKernel {
 
 }  // namespace
 
-void Sample(const Context& context, const SampleParams& given) {
-  SampleParams params = given;
+void Sample(const Context& context, const SampleParams& params) {
   const ReplaySafeSeed seed(context, params.fresh, params.given.seed);
+  SampleParams seeded = params;
   if (params.fresh)
-    params.operands[SampleParams::kSeed] = {reinterpret_cast<std::byte*>(seed.address()),
+    seeded.operands[SampleParams::kSeed] = {reinterpret_cast<std::byte*>(seed.address()),
                                             FERRULE_I64};
   WithDataType(params.operands[SampleParams::kLogits].dtype, [&](auto type) {
-    const SampleKernel<decltype(type)> kernel(context, params);
+    const SampleKernel<decltype(type)> kernel(context, seeded);
     Launch(context, kernel.grid(), kernel);
   });
 }
