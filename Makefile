@@ -1,6 +1,7 @@
 # Every target sets up what it needs inside the checkout: .venv, .deps and build.
 PYTHON ?= python3
 BENCH ?=
+RUNS ?= 1000000
 FERRULE_GPU ?= auto
 
 CALLERS_PATH := $(PATH)
@@ -14,7 +15,7 @@ ONEDNN := .deps/onednn
 NO_DEVICES := --ignore=tests/gpu --ignore=tests/ascend
 
 .PHONY: demo build test test-full test-aarch64 test-gpu-emulated test-gpu-compiled \
-        test-ascend-mock gpu-check gpu-deps bench lint format clean
+        test-ascend-mock fuzz gpu-check gpu-deps bench lint format clean
 .DELETE_ON_ERROR:
 
 # For the CPU alone, unless there is a build already.
@@ -27,8 +28,8 @@ test: build .venv/group-test build/sanitize build/emulator
 	$(BIN)/pytest --native=build/sanitize --gpu-emulator=build/emulator -n 2
 
 # Also needs the network, what test-gpu-compiled needs, g++-aarch64-linux-gnu and qemu-user.
-test-full: build .venv/group-full build/sanitize-all build/emulator test-aarch64 test-gpu-compiled \
-           test-gpu-emulated test-ascend-mock
+test-full: build .venv/group-full build/sanitize-all build/sanitize-threads build/emulator \
+           test-aarch64 test-gpu-compiled test-gpu-emulated test-ascend-mock
 	$(BIN)/pytest --native=build/sanitize-all --gpu-emulator=build/emulator -m '' -n 2 $(NO_DEVICES)
 
 test-aarch64: build .venv/group-test build/aarch64
@@ -44,6 +45,11 @@ test-ascend-mock: build .venv/group-test build/sanitize build/emulator
 # Needs nvcc, and Debian's packages for HIP: see .ci/run.
 test-gpu-compiled: build .venv/group-compiled build/hip
 	$(BIN)/pytest -m compiled tests/gpu
+
+# Needs Debian's clang-19 and libclang-rt-19-dev. The corpus is kept, so a later run goes further.
+fuzz: build/fuzz
+	@mkdir -p build/fuzz/corpus
+	cd build/fuzz && ./guided_fuzzer -runs=$(RUNS) -max_len=512 -len_control=0 -timeout=10 -verbosity=0 corpus
 
 # These two use the caller's own Python, whose PyTorch is the one built for the GPU.
 gpu-check gpu-deps: PATH := $(CALLERS_PATH)
@@ -93,13 +99,16 @@ build/release/installed-%: .venv/group-build $(BUILD_INPUTS)
 	@touch $@
 
 # Builds of the native tests, described in CMakePresets.json.
-NATIVE := build/sanitize build/sanitize-all build/aarch64 build/emulator build/hip
+NATIVE := build/sanitize build/sanitize-all build/sanitize-threads build/fuzz build/aarch64 \
+          build/emulator build/hip
 .PHONY: $(NATIVE) build/lint
 $(NATIVE): build/%: .venv/group-build
 	$(BIN)/cmake --preset $* --log-level=WARNING
 	$(BIN)/cmake --build $@ $(TARGET) -- --quiet
 
 build/emulator: TARGET := --target emulated_cuda doubled_ascend
+build/sanitize-threads: TARGET := --target stress_runner
+build/fuzz: TARGET := --target guided_fuzzer
 build/hip: TARGET := --target ferrule_gpu
 
 build/lint: .venv/group-build

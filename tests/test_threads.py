@@ -12,56 +12,8 @@ import pytest
 import torch
 
 import ferrule
-from ferrule._specs import (
-    SPECS,
-    activation,
-    fused,
-    linear,
-    norm,
-    paged_attention,
-    reshape_and_cache_flash,
-    rotary_embedding,
-    sample,
-    softmax,
-    softmax_backward,
-    softmax_dropout,
-)
-from ferrule._specs.spec import Case
-
-CASES = [
-    ("linear", Case(linear._arguments, (5,), 1001, 900, "f32")),
-    ("linear", Case(linear._arguments, (555,), 301, 900, "f32")),
-    ("paged_attention", Case(paged_attention._arguments, 1, (300,), (14, 7), 64, "f32")),
-    (
-        "paged_attention",
-        Case(paged_attention._arguments, (1, 20, 150), (3000, 2500, 170), (6, 3), 64, "f32"),
-    ),
-    ("sample", Case(sample._arguments, (33, 5000), "f32", top_p=0.9)),
-    ("gelu", Case(activation._arguments, "gelu", (77, 1001), "f32")),
-    ("fused_add_rms_norm", Case(fused._add_norm, (1001, 77), "f32")),
-    ("rope_and_cache", Case(fused._rope, (333, 2, 64), 4, "f32")),
-    ("softmax", Case(softmax._arguments, (1001, 77), "f32")),
-    ("softmax", Case(softmax._arguments, (6, 50001), "f32")),
-    ("softmax", Case(softmax._arguments, (2, 1_200_000), "bf16")),
-    ("softmax", Case(softmax._arguments, (3, 301, 700), "f32", 1)),
-    ("softmax", Case(softmax._arguments, (40001, 3), "f16")),
-    ("causal_softmax", Case(softmax._arguments, (3, 301, 333), "f32")),
-    ("causal_softmax", Case(softmax._arguments, (4, 40000), "f32")),
-    ("softmax_dropout", Case(softmax_dropout._arguments, (7, 99, 301), "f32", bias=(99, 301))),
-    ("softmax_dropout", Case(softmax_dropout._arguments, (2, 70001), "f32", inplace=True)),
-    ("softmax_backward", Case(softmax_backward._arguments, (301, 2700), "f32", 0)),
-    (
-        "softmax_dropout_backward",
-        Case(softmax_backward._dropout, (70, 9, 301), "f32", mask=(301,), bias=(9, 301)),
-    ),
-    ("layer_norm", Case(norm._arguments, "layer_norm", (1001, 77), "f32")),
-    ("layer_norm_backward", Case(norm._arguments, "layer_norm_backward", (3001, 77), "f32")),
-    ("rotary_embedding", Case(rotary_embedding._arguments, (333,), (8, 2), 64, "bf16")),
-    (
-        "reshape_and_cache_flash",
-        Case(reshape_and_cache_flash._arguments, (333, 8, 64), "f16", fp8="fp8"),
-    ),
-]
+from ferrule._specs import SPECS
+from threaded_cases import THREADED_CASES
 
 
 def everything_written(name, case):
@@ -86,7 +38,9 @@ def run_python(code, **environment):
 
 
 @pytest.mark.usefixtures("_each_target")
-@pytest.mark.parametrize(("name", "case"), CASES, ids=[f"{n} {c.name}" for n, c in CASES])
+@pytest.mark.parametrize(
+    ("name", "case"), THREADED_CASES, ids=[f"{n} {c.name}" for n, c in THREADED_CASES]
+)
 def test_the_same_bits_at_every_thread_count(name, case):
     results = []
     for threads in (1, 2, 3, 7):
@@ -108,9 +62,9 @@ def test_helpers_flush_subnormals_as_the_caller_does():
 
 
 def test_concurrent_callers():
-    alone = [everything_written(*case) for case in CASES]
+    alone = [everything_written(*case) for case in THREADED_CASES]
     with ThreadPoolExecutor(6) as callers:
-        together = list(callers.map(lambda case: everything_written(*case), CASES * 5))
+        together = list(callers.map(lambda case: everything_written(*case), THREADED_CASES * 5))
     assert together == alone * 5
 
 
@@ -147,6 +101,26 @@ def test_a_threaded_call_after_fork(wrap):
         print(os.waitpid(child, 0)[1])
     """
     assert run_python(code, FERRULE_NUM_THREADS="2") == ["0"]
+
+
+def test_a_fork_during_other_threads_calls():
+    code = """
+        import signal, threading
+        x, stop = np.zeros((512, 1024), np.float32), threading.Event()
+        def call_until_stopped():
+            while not stop.is_set():
+                ferrule.softmax(x)
+        for _ in range(2):
+            threading.Thread(target=call_until_stopped).start()
+        for _ in range(30):
+            child = os.fork()
+            if child == 0:
+                signal.alarm(60)
+                os._exit(0 if (ferrule.softmax(x) == 1 / 1024).all() and own_threads() == 1 else 1)
+            print(os.waitpid(child, 0)[1])
+        stop.set()
+    """
+    assert run_python(code, FERRULE_NUM_THREADS="2") == ["0"] * 30
 
 
 def test_threads_start_only_for_long_calls_on_other_arrays_than_pytorchs():

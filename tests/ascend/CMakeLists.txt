@@ -23,7 +23,7 @@ ferrule_add_module(doubled_ascend ascend ${FERRULE_ASCEND_SOURCES})
 target_compile_options(doubled_ascend PRIVATE ${FERRULE_WARNINGS})
 target_link_libraries(doubled_ascend PRIVATE acl_double)
 
-ferrule_add_test_program(ascend_case_runner ../native/case_runner.cc device.cc)
+ferrule_add_test_program(ascend_case_runner ../native/case_runner.cc ../native/operators.cc device.cc)
 ferrule_add_test_program(ascend_api_test api_test.cc)
 ferrule_add_test_program(ascend_double_test double_test.cc)
 foreach(program ascend_case_runner ascend_api_test ascend_double_test)

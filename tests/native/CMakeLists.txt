@@ -5,7 +5,8 @@ function(ferrule_add_test_program name)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endfunction()
 
-ferrule_add_test_program(case_runner case_runner.cc emulated_device.cc)
+ferrule_add_test_program(case_runner case_runner.cc operators.cc emulated_device.cc)
+ferrule_add_test_program(stress_runner case_runner.cc operators.cc stress.cc)
 ferrule_add_test_program(api_test api_test.cc)
 
 ferrule_add_module(empty_backend hip empty_backend.cc)

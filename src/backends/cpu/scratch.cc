@@ -19,9 +19,11 @@ pthread_key_t MakeKey() noexcept {
   return key;
 }
 
+// Made at load: a child forked while another thread was making it would wait for ever.
+const pthread_key_t key = MakeKey();
+
 // Empty while borrowed: a lent parallel-for may run another call on this thread as it waits.
 Scratch::Buffer& ThreadsBuffer() {
-  static const pthread_key_t key = MakeKey();
   auto* buffer = static_cast<Scratch::Buffer*>(pthread_getspecific(key));
   if (buffer == nullptr) pthread_setspecific(key, buffer = new Scratch::Buffer);
   return *buffer;

@@ -27,7 +27,10 @@ struct Gradients {
   SoftmaxBackwardParams Describe(int dim, bool plain) const {
     SoftmaxBackwardParams params;
     params.lines = DescribeRows(views(), probabilities, dim, plain);
-    if (probabilities.elements == 0) params.lines.rows.count = 0;
+    if (probabilities.elements == 0) {
+      params.lines.rows.count = 0;
+      params.lines.length = 1;  // Scratch is sized by it, and an empty tensor's may be vast.
+    }
     params.addend_count = 0;
     return params;
   }
