@@ -83,7 +83,9 @@ class Batch:
         table = page_starts + np.arange(self.size)[:, None] * room.slots_between_rows
         table //= room.slots_between_pages(page_length)
         slots = rows * room.capacity + columns
-        upload_lengths = torch.from_numpy if self.device.type in _HOST_LENGTH_DEVICES else self.upload
+        upload_lengths = (
+            torch.from_numpy if self.device.type in _HOST_LENGTH_DEVICES else self.upload
+        )
 
         def locate(piece: slice) -> Addresses:
             owners, seen, starts = rows[piece], lengths[piece], None

@@ -124,7 +124,9 @@ def length_of(cache: Any, layers: list[Layer], form: Form) -> int:
         if isinstance(stored, RoomyLayer):
             fits = stored.room.form == form
         elif type(stored) in _ROOMY:
-            fits = length == 0 or all(_form_of(half) == form for half in (stored.keys, stored.values))
+            fits = length == 0 or all(
+                _form_of(half) == form for half in (stored.keys, stored.values)
+            )
         else:
             raise DeclinedError(f"the cache has a {type(stored).__name__}")
         if stored.is_sliding and stored.sliding_window != layer.window:

@@ -16,6 +16,8 @@ from ferrule.transformers._batch import Addresses, Batch, pieces_of
 from ferrule.transformers._cache import Room
 from ferrule.transformers._weights import Layer, Weights
 
+Rotation = tuple[Tensor, Tensor]  # Each token's row in a table of cosines and sines, and the table.
+
 
 class Piece:
     """Some tokens' states, and the buffers that every layer uses for them.
@@ -91,13 +93,10 @@ def decode(
     states: States,
     batch: Batch,
     rooms: Iterable[Room],
-    rotation: tuple[Tensor, Tensor],
+    rotation: Rotation,
     wanted: Tensor | None,
 ) -> Tensor:
-    """Return the final, normed states of the wanted tokens, or of all.
-
-    rotation is each token's row in a table of cosines and sines, and that table.
-    """
+    """Return the final, normed states of the wanted tokens, or of all."""
     positions, cos_sin = [rotation[0][part] for part in batch.pieces], rotation[1]
     last = weights.layers[-1]
     for layer, room in zip(weights.layers, rooms, strict=False):

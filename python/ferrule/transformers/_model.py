@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from ferrule.transformers import _forward, _loop
 from ferrule.transformers._families import family_of
-from ferrule.transformers._forward import Runner
+from ferrule.transformers._runner import Runner
 from ferrule.transformers._weights import DeclinedError, Weights
 
 _generating: ContextVar[tuple[Any, Runner | None]] = ContextVar("generating", default=(None, None))
@@ -28,10 +29,9 @@ def accelerated_class(plain: Any) -> type:
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()):
             try:
-                model, runner = _generating.get()
-                if model is not self or runner is None or runner.weights.have_hooks_changed():
-                    runner = Runner(Weights(self, family))
-                return runner.forward(self, **dict(zip(parameters, arguments)), **options)  # noqa: B905
+                runner = _generating_runner(self) or Runner(Weights(self, family))
+                named = dict(zip(parameters, arguments, strict=False))
+                return _forward.forward(self, runner, **named, **options)
             except DeclinedError as reason:
                 _report(str(reason))
         return plain.forward(self, *arguments, **options)
@@ -48,13 +48,35 @@ def accelerated_class(plain: Any) -> type:
         finally:
             _generating.reset(outer)
 
+    def sample(
+        self: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        job = input_ids, logits_processor, stopping_criteria, generation_config
+        runner = _generating_runner(self)
+        if runner and not synced_gpus and _loop.suits(self, generation_config, inputs):
+            return _loop.sample(self, runner, *job, streamer, inputs)
+        return plain._sample(self, *job, synced_gpus=synced_gpus, streamer=streamer, **inputs)
+
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _empty_model, (plain,), self.__getstate__()
 
     # transformers finds a model's source and names its checkpoints by these.
     names = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"forward": forward, "generate": generate, "__reduce_ex__": reduce}
+    methods = {"forward": forward, "generate": generate, "_sample": sample, "__reduce_ex__": reduce}
     return type(plain.__name__, (plain, Accelerated), names | methods)
+
+
+def _generating_runner(model: Any) -> Runner | None:
+    """`generate` looks at the modules once for all its steps, unless hooks come or go."""
+    owner, runner = _generating.get()
+    return runner if owner is model and runner and not runner.weights.have_hooks_changed() else None
 
 
 def _empty_model(plain: Any) -> Any:

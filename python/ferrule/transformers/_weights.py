@@ -49,7 +49,8 @@ class Weights:
         decoder = self._child(model, "model", family.classes.Model)
         self.embed = decoder.embed_tokens
         self.rotary = self._child(decoder, "rotary_emb", family.classes.RotaryEmbedding)
-        self.dtype, self.device = decoder.norm.weight.dtype, decoder.norm.weight.device
+        any_weight = self._child(decoder, "norm", family.classes.RMSNorm).weight
+        self.dtype, self.device = any_weight.dtype, any_weight.device
         self.width, self.mlp_width = config.hidden_size, config.intermediate_size
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_size = getattr(config, "head_dim", None) or self.width // self.heads
@@ -96,7 +97,10 @@ class Weights:
             raise DeclinedError("an attention layer has been moved or changed")
         head_norms = None
         if self._family.has_head_norms:
-            head_norms = self._norm(attention, "q_norm", size), self._norm(attention, "k_norm", size)
+            head_norms = (
+                self._norm(attention, "q_norm", size),
+                self._norm(attention, "k_norm", size),
+            )
         return Layer(
             attention_norm=self._norm(layer, "input_layernorm", width),
             query=self._projection(attention, "q_proj", self.heads * size, width),
@@ -122,13 +126,15 @@ class Weights:
         module = self._child(parent, name, self._family.classes.RMSNorm)
         return self._parameter(module, name, "weight", (width,)), module.variance_epsilon
 
-    def _parameter(self, module: nn.Module, owner: str, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _parameter(
+        self, module: nn.Module, owner: str, name: str, shape: tuple[int, ...]
+    ) -> Tensor:
         tensor = module._parameters.get(name)
         if type(tensor) is not nn.Parameter:
             raise DeclinedError(f"{owner}.{name} is no plain parameter")
         if tensor.shape != shape or tensor.dtype != self.dtype or tensor.device != self.device:
             raise DeclinedError(f"{owner}.{name} has a shape, type or device of its own")
-        return tensor
+        return tensor.detach()  # The binding reads a plain tensor faster than a parameter.
 
     def _child(self, parent: nn.Module, name: str, *kinds: type) -> Any:
         module = parent._modules.get(name)
