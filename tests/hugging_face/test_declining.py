@@ -1,5 +1,7 @@
 """What Ferrule cannot speed up gives the model's own result."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -16,12 +18,14 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from ferrule.transformers import _model, accelerate
+from ferrule.transformers._families import family_of
 from ferrule.transformers._forward import CACHE
+from ferrule.transformers._weights import DeclinedError, Weights
 
 
 @pytest.fixture(autouse=True)
 def _report_again():
-    _model._report.cache_clear()
+    _model.report.cache_clear()
 
 
 class Adapter(nn.Linear):
@@ -71,6 +75,19 @@ def use_own_attention(model):
     model.set_attn_implementation("values_alone")
 
 
+def shift_positions(own):
+    @functools.wraps(own)
+    def prepare(*arguments, **options):
+        inputs = own(*arguments, **options)
+        return inputs | {"position_ids": 2 * inputs["position_ids"]}
+
+    return prepare
+
+
+def negate_logits(module, inputs, output):
+    output.logits.neg_()
+
+
 LAYER = "model.layers.1"
 CHANGES = {
     "adapter": replace(f"{LAYER}.self_attn.v_proj", Adapter),
@@ -88,6 +105,8 @@ CHANGES = {
     "hook before": lambda m: m.model.norm.register_forward_pre_hook(lambda _, x: x[0] + 1),
     "hook on the head": lambda m: m.lm_head.register_forward_hook(doubled),
     "hook on the embedding": lambda m: m.model.embed_tokens.register_forward_hook(doubled),
+    "hook on the model": lambda m: m.register_forward_hook(negate_logits),
+    "patched inputs": replace("prepare_inputs_for_generation", shift_positions),
     "registered attention": use_own_attention,
     "attention scale": replace(f"{LAYER}.self_attn.scaling", lambda scale: 3 * scale),
     "fewer layers": lambda m: setattr(m.config, "num_hidden_layers", 2),
@@ -109,16 +128,35 @@ def test_changed_models(change, when):
     assert_close(generate(accelerate(fast), **prompts(6, 3)).logits, expected)
 
 
-def test_hooks_that_come_during_generation_and_global_ones():
+@pytest.mark.parametrize("on_model", [False, True])
+def test_hooks_that_come_during_generation(on_model):
     def run(model):
         def steer(tokens, scores):
-            if tokens.shape[1] == 8:
+            if tokens.shape[1] == 8 and on_model:
+                model.register_forward_hook(negate_logits)
+            elif tokens.shape[1] == 8:
                 model.model.layers[1].mlp.register_forward_hook(doubled)
             return scores
 
-        return generate(model, **prompts(6), logits_processor=[steer]).logits
+        return generate(model, **prompts(6, 2), logits_processor=[steer]).logits
 
     assert_close(*map(run, pair()))
+
+
+def test_a_patched_class(monkeypatch):
+    plain, fast = pair()
+    monkeypatch.setattr(type(plain.model.layers[0].mlp), "forward", lambda self, x: x)
+    assert_close(*(generate(model, **prompts(6)).logits for model in (plain, fast)))
+
+
+def test_a_forward_that_was_wrapped_before_is_reported(caplog):
+    model = plain_model()
+    model.forward = torch.no_grad()(model.forward)
+    accelerate(model)
+    assert "the model has a forward of its own" in caplog.text
+
+
+def test_a_global_hook():
     with nn.modules.module.register_module_forward_hook(
         lambda module, inputs, output: 2 * output if isinstance(module, nn.Linear) else None
     ):
@@ -161,6 +199,11 @@ def test_padding_on_the_right_in_a_sliding_window():
     assert_close(*(m(**prompts(12, 6, side="right")).logits for m in pair("mistral-sliding")))
 
 
+def test_a_window_that_reaches_padding_between_turns_during_generation():
+    batch = prompts(4, 4) | {"attention_mask": torch.tensor([[1, 0, 0, 1], [1, 1, 1, 1]])}
+    assert_close(*(generate(model, **batch).logits for model in pair("mistral-sliding")))
+
+
 def test_a_static_cache():
     options = prompts(6, 3) | {"cache_implementation": "static"}
     assert_close(*(generate(model, **options).logits for model in pair()))
@@ -176,9 +219,9 @@ def test_autocast_and_compiling():
     assert_close(compiled(tokens, use_cache=False).logits, plain(tokens).logits)
 
 
-@torch.no_grad()
 def test_a_device_that_ferrule_lacks():
-    assert pair()[1].to("meta")(prompts(6)["input_ids"].to("meta")).logits.shape == (1, 6, 97)
+    with pytest.raises(DeclinedError, match="the model is on meta"):
+        Weights(plain_model().to("meta"), family_of(transformers.LlamaForCausalLM))
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -46,18 +46,24 @@ def test_greedy(name, lengths):
         {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "output_scores": True},
         {"eos_token_id": list(range(1, 20))},
         {"eos_token_id": list(range(1, 20)), "min_new_tokens": 4},
+        {"stopping_criteria": [lambda tokens, scores: tokens[:, -1] % 3 == 0]},
+        {"stopping_criteria": [lambda tokens, scores: tokens[:, -1] % 3 == 0], "eos_token_id": 1},
         {"use_cache": False},
         {"max_new_tokens": None, "max_length": 15},
     ],
     ids="+".join,
 )
 def test_ways_to_generate(name, options):
-    assert_same_generation(*pair(name), **prompts(9, 4), **options)
+    plain, fast = pair(name)
+    expected = assert_same_generation(plain, fast, **prompts(9, 4), **options).sequences
+    with on_ferrule(fast):
+        tokens = generate(fast, **prompts(9, 4), **options, return_dict_in_generate=False)
+    assert tokens.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_drafts_are_rolled_back(name):
-    plain, fast = pair(name)
+    plain, fast = pair(name, eos_token_id=1)
     assert_same_generation(plain, fast, **prompts(9), assistant_model=pair("tied")[1])
     repetitive = prompts(4)["input_ids"].repeat(1, 3)
     assert_same_generation(plain, fast, input_ids=repetitive, prompt_lookup_num_tokens=3)
@@ -198,7 +204,7 @@ def test_results_as_a_tuple_are_not_overwritten_by_the_next_call():
 def test_any_masks_from_step_to_step(name):
     plain, fast = pair(name)
 
-    @settings(max_examples=40)
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
     @given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.randoms(use_true_random=False))
     @torch.no_grad()
     def check(counts, random):

@@ -129,7 +129,8 @@ def assert_same_generation(plain, fast, **options):
     with on_ferrule(fast):
         actual = generate(fast, **options)
     assert actual.sequences.tolist() == expected.sequences.tolist()
-    assert_close(actual.logits, expected.logits)
+    assert list(actual) == list(expected)
+    assert_close((actual.logits, actual.scores), (expected.logits, expected.scores))
     if expected.get(CACHE) is not None:
         assert_same_cache(actual[CACHE], expected[CACHE])
     return actual

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from ferrule.transformers._model import Accelerated, accelerated_class
+from ferrule.transformers._model import Accelerated, accelerated_class, report
 
 _Model = TypeVar("_Model")
 
@@ -18,6 +18,8 @@ def accelerate(model: _Model) -> _Model:
     """
     if not isinstance(model, Accelerated):
         model.__class__ = accelerated_class(type(model))
+    if "forward" in vars(model):  # As a map of several devices gives it.
+        report("the model has a forward of its own")
     return model
 
 

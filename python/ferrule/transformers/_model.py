@@ -33,7 +33,7 @@ def accelerated_class(plain: Any) -> type:
                 named = dict(zip(parameters, arguments, strict=False))
                 return _forward.forward(self, runner, **named, **options)
             except DeclinedError as reason:
-                _report(str(reason))
+                report(str(reason))
         return plain.forward(self, *arguments, **options)
 
     @wraps(plain.generate)
@@ -84,5 +84,5 @@ def _empty_model(plain: Any) -> Any:
 
 
 @cache
-def _report(reason: str) -> None:
-    logging.getLogger("ferrule").warning("Ferrule leaves this call to transformers: %s.", reason)
+def report(reason: str) -> None:
+    logging.getLogger("ferrule").warning("Ferrule leaves calls to transformers: %s.", reason)

@@ -55,6 +55,7 @@ class Weights:
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_size = getattr(config, "head_dim", None) or self.width // self.heads
         self._check_settings()
+        self._check_classes()
         layers = decoder.layers
         count = min(len(layers), config.num_hidden_layers)
         self.layers = [self._layer(layers, index) for index in range(count)]
@@ -65,6 +66,7 @@ class Weights:
             self.head = self._projection(model, "lm_head", config.vocab_size, self.width)
         except DeclinedError:
             self.head = None  # It is called, as the embedding always is.
+        self._hooks += [model._forward_hooks, model._forward_pre_hooks]
         self._hook_count = sum(map(len, self._hooks))
 
     def have_hooks_changed(self) -> bool:
@@ -84,6 +86,12 @@ class Weights:
             ferrule.silu_and_mul(torch.empty((0, 2), device=self.device))
         except (ValueError, TypeError) as error:
             raise DeclinedError(f"the model is on {self.device}: {error}") from error
+
+    def _check_classes(self) -> None:
+        for part in ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm"):
+            forward = getattr(self._family.classes, part).forward
+            if not forward.__module__.startswith("transformers."):
+                raise DeclinedError(f"{forward.__module__} has patched {self._family.name}{part}")
 
     def _layer(self, layers: nn.ModuleList, index: int) -> Layer:
         classes, width, size = self._family.classes, self.width, self.head_size
