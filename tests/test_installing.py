@@ -54,9 +54,18 @@ def test_demo():
     assert run(sys.executable, ROOT / "examples/attention_step.py").endswith("match float64.\n")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
-def test_python_in_the_docs_runs(page):
+@pytest.mark.parametrize(
+    ("page", "needs_hub"),
+    [
+        ("README.md", False),
+        ("docs/operators.md", False),
+        pytest.param("README.md", True, marks=pytest.mark.full),
+        pytest.param("docs/transformers.md", True, marks=pytest.mark.full),
+    ],
+)
+def test_python_in_the_docs_runs(page, needs_hub):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    snippets = [snippet for snippet in snippets if ("from_pretrained" in snippet) == needs_hub]
     assert snippets
     run(sys.executable, "-c", "\n".join(snippets))
 

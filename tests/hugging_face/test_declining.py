@@ -118,9 +118,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_changed_models(change, when):
-    plain, fast = plain_model(), plain_model()
-    if when == "after":
-        generate(accelerate(fast), **prompts(3))
+    plain, fast = pair() if when == "after" else (plain_model(), plain_model())
+    generate(fast, **prompts(3))
     for model in (plain, fast):
         torch.manual_seed(0)
         CHANGES[change](model)

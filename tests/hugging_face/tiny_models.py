@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import torch
@@ -80,7 +81,9 @@ def plain_model(name="llama", **changes):
 
 def pair(name="llama", **changes):
     plain = plain_model(name, **changes)
-    return plain, accelerate(copy.deepcopy(plain))
+    with TemporaryDirectory() as folder:  # So that its weights are mapped from a file, and packed.
+        plain.save_pretrained(folder)
+        return plain, accelerate(type(plain).from_pretrained(folder))
 
 
 def prompts(*lengths, side="left", seed=0):

@@ -14,7 +14,7 @@ from ferrule import (
 )
 from ferrule.transformers._batch import Addresses, Batch, pieces_of
 from ferrule.transformers._cache import Room
-from ferrule.transformers._weights import Layer, Weights
+from ferrule.transformers._weights import Layer, Projection, Weights
 
 Rotation = tuple[Tensor, Tensor]  # Each token's row in a table of cosines and sines, and the table.
 
@@ -28,12 +28,16 @@ class Piece:
     def __init__(self, weights: Weights, x: Tensor, residual: Tensor, memory: Tensor) -> None:
         self.x, self.residual = x, residual
         tokens, size, mlp_width = len(x), weights.head_size, weights.mlp_width
-        heads = [weights.heads, weights.kv_heads, weights.kv_heads, weights.heads]
-        flat = _carve(memory, tokens, [count * size for count in heads])
-        self._flat_query, self._flat_key, self._value, self._flat_attended = flat
-        self._query, self._key, _, self._attended = (t.view(tokens, -1, size) for t in flat)
+        widths = [heads * size for heads in (weights.heads, weights.kv_heads, weights.kv_heads)]
+        qkv, self._flat_attended = _carve(memory, tokens, [sum(widths), widths[0]])
+        apart = qkv.split(widths, 1)
+        self._query, self._key, self._value, self._attended = (
+            flat.view(tokens, -1, size) for flat in (*apart, self._flat_attended)
+        )
         self._gate_up, self._gated = _carve(memory, tokens, [2 * mlp_width, mlp_width])
-        self._gate, self._up = self._gate_up.chunk(2, 1)
+        # By how many projections write them.
+        self._qkv_parts = {1: (qkv,), 3: apart}
+        self._gate_up_parts = {1: (self._gate_up,), 2: self._gate_up.chunk(2, 1)}
 
     def attend(
         self, layer: Layer, room: Room, addresses: Addresses, positions: Tensor, cos_sin: Tensor
@@ -41,9 +45,7 @@ class Piece:
         x, query, key = self.x, self._query, self._key
         slots, page_length, table, lengths, starts = addresses
         fused_add_rms_norm(x, self.residual, *layer.attention_norm)
-        linear(x, layer.query[0], layer.query[1], out=self._flat_query)
-        linear(x, layer.key[0], layer.key[1], out=self._flat_key)
-        linear(x, layer.value[0], layer.value[1], out=self._value)
+        _project(x, layer.query_key_value, self._qkv_parts)
         if layer.head_norms:
             rms_norm(query, *layer.head_norms[0], out=query)
             rms_norm(key, *layer.head_norms[1], out=key)
@@ -66,10 +68,17 @@ class Piece:
     def feed_forward(self, layer: Layer) -> None:
         x = self.x
         fused_add_rms_norm(x, self.residual, *layer.mlp_norm)
-        linear(x, layer.gate[0], layer.gate[1], out=self._gate)
-        linear(x, layer.up[0], layer.up[1], out=self._up)
+        _project(x, layer.gate_up, self._gate_up_parts)
         silu_and_mul(self._gate_up, out=self._gated)
         linear(self._gated, layer.down[0], layer.down[1], out=x)
+
+
+def _project(
+    x: Tensor, projections: list[Projection], parts: dict[int, tuple[Tensor, ...]]
+) -> None:
+    outs = parts[len(projections)]
+    for index, (weight, bias) in enumerate(projections):
+        linear(x, weight, bias, out=outs[index])
 
 
 def _carve(memory: Tensor, tokens: int, widths: list[int]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from transformers.activations import ACT2CLS
 
 import ferrule
 from ferrule.transformers._families import Family
+from ferrule.transformers._packing import joined
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ATTENTIONS = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3")
@@ -24,16 +25,13 @@ class DeclinedError(Exception):
 
 class Layer(NamedTuple):
     attention_norm: Norm
-    query: Projection
-    key: Projection
-    value: Projection
+    query_key_value: list[Projection]  # All three, or one that joins them.
     head_norms: tuple[Norm, Norm] | None
     scale: float
     window: int | None
     output: Projection
     mlp_norm: Norm
-    gate: Projection
-    up: Projection
+    gate_up: list[Projection]
     down: Projection
 
 
@@ -58,6 +56,8 @@ class Weights:
         self._check_classes()
         layers = decoder.layers
         count = min(len(layers), config.num_hidden_layers)
+        if not count:
+            raise DeclinedError("there are no layers")
         self.layers = [self._layer(layers, index) for index in range(count)]
         self.norm = self._norm(decoder, "norm", self.width)
         self.head_module = model.lm_head
@@ -111,16 +111,20 @@ class Weights:
             )
         return Layer(
             attention_norm=self._norm(layer, "input_layernorm", width),
-            query=self._projection(attention, "q_proj", self.heads * size, width),
-            key=self._projection(attention, "k_proj", self.kv_heads * size, width),
-            value=self._projection(attention, "v_proj", self.kv_heads * size, width),
+            query_key_value=_fewest(
+                self._projection(attention, "q_proj", self.heads * size, width),
+                self._projection(attention, "k_proj", self.kv_heads * size, width),
+                self._projection(attention, "v_proj", self.kv_heads * size, width),
+            ),
             head_norms=head_norms,
             scale=attention.scaling,
             window=self._family.window(self.config, index),
             output=self._projection(attention, "o_proj", width, self.heads * size),
             mlp_norm=self._norm(layer, "post_attention_layernorm", width),
-            gate=self._projection(mlp, "gate_proj", self.mlp_width, width),
-            up=self._projection(mlp, "up_proj", self.mlp_width, width),
+            gate_up=_fewest(
+                self._projection(mlp, "gate_proj", self.mlp_width, width),
+                self._projection(mlp, "up_proj", self.mlp_width, width),
+            ),
             down=self._projection(mlp, "down_proj", width, self.mlp_width),
         )
 
@@ -156,6 +160,13 @@ class Weights:
             if hooks and not all(map(_only_records_outputs, hooks.values())):
                 raise DeclinedError(f"{name} has a hook")
         return module
+
+
+def _fewest(*projections: Projection) -> list[Projection]:
+    weight = joined([weight for weight, _ in projections])
+    biases = [bias for _, bias in projections if bias is not None]
+    bias = joined(biases) if len(biases) == len(projections) else None
+    return list(projections) if weight is None or (biases and bias is None) else [(weight, bias)]
 
 
 def _only_records_outputs(hook: object) -> bool:
