@@ -3,6 +3,7 @@
 import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -24,7 +25,7 @@ from tiny_models import (
     prompts,
 )
 
-from ferrule.transformers import _batch, _cache, accelerate
+from ferrule.transformers import _batch, _cache, _forward, accelerate
 from ferrule.transformers._forward import CACHE
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
@@ -119,6 +120,31 @@ def test_a_cache_across_turns_and_between_models(name, order):
         actual, cache = converse([fast if letter == "f" else plain for letter in order])
     assert actual == expected
     assert_same_cache(cache, expected_cache)
+
+
+def test_a_cache_holds_little_more_than_its_tokens_or_its_window():
+    fast = pair("qwen2-sliding")[1]
+    full, sliding, _ = generate(fast, **prompts(9), max_new_tokens=300)[CACHE].layers
+    assert full.room.capacity == full.get_seq_length() == 308
+    assert sliding.room.capacity <= 7 + _cache.PAGE
+
+
+def test_only_the_prompt_goes_through_forward_and_its_padding_is_computed_once():
+    fast = pair()[1]
+    with (
+        mock.patch.object(_forward, "forward", wraps=_forward.forward) as forward,
+        on_ferrule(fast) as attention,
+    ):
+        generate(fast, **prompts(20, 3))
+    assert forward.call_count == 1
+    assert len(attention.call_args_list[0].args[0]) == 20 + 3 + 1
+
+
+def test_greedy_search_takes_a_nan_as_argmax_does():
+    plain, fast = pair()
+    for model in (plain, fast):
+        model.lm_head.weight.data[5] = torch.nan
+    assert torch.equal(*(m.generate(**prompts(4), max_new_tokens=3) for m in (plain, fast)))
 
 
 def reloaded(cache):

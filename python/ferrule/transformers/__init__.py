@@ -1,6 +1,6 @@
 """One line that moves a Hugging Face language model onto Ferrule: see docs/transformers.md."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ferrule.transformers._model import Accelerated, accelerated_class, report
 from ferrule.transformers._packing import pack
@@ -23,7 +23,7 @@ def accelerate(model: _Model, *, keep_mapped: bool = False) -> _Model:
         ferrule.UnsupportedError: The architecture is another one. The model is unchanged.
     """
     if not isinstance(model, Accelerated):
-        model.__class__ = accelerated_class(type(model))
+        model.__class__ = accelerated_class(cast(type, type(model)))
     if "forward" in vars(model):  # As a map of several devices gives it.
         report("the model has a forward of its own")
     if not keep_mapped:

@@ -120,6 +120,7 @@ def length_of(cache: Any, layers: list[Layer], form: Form) -> int:
     length = cache.get_seq_length()
     if len(cache.layers) < len(layers):
         raise DeclinedError("the cache has too few layers")
+    stored: Any
     for stored, layer in zip(cache.layers, layers, strict=False):
         if isinstance(stored, RoomyLayer):
             fits = stored.room.form == form

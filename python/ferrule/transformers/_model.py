@@ -27,7 +27,7 @@ def accelerated_class(plain: Any) -> type:
 
     @wraps(plain.forward)
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        if not _is_recorded():
             try:
                 runner = _generating_runner(self) or Runner(Weights(self, family))
                 named = dict(zip(parameters, arguments, strict=False))
@@ -71,6 +71,10 @@ def accelerated_class(plain: Any) -> type:
     names = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {"forward": forward, "generate": generate, "_sample": sample, "__reduce_ex__": reduce}
     return type(plain.__name__, (plain, Accelerated), names | methods)
+
+
+def _is_recorded() -> bool:
+    return torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
 
 
 def _generating_runner(model: Any) -> Runner | None:

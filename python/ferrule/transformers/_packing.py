@@ -102,4 +102,4 @@ def _are_file_pages(first: int, count: int) -> bool:
             entries = np.frombuffer(pagemap.read(8 * count), np.uint64)
     except OSError:
         return False
-    return np.count_nonzero(entries & np.uint64(_FILE_PAGE)) == count
+    return int(np.count_nonzero(entries & np.uint64(_FILE_PAGE))) == count

@@ -148,7 +148,7 @@ class Weights:
             raise DeclinedError(f"{owner}.{name} has a shape, type or device of its own")
         return tensor.detach()  # The binding reads a plain tensor faster than a parameter.
 
-    def _child(self, parent: nn.Module, name: str, *kinds: type) -> Any:
+    def _child(self, parent: nn.Module, name: str, *kinds: object) -> Any:
         module = parent._modules.get(name)
         if module is None or type(module) not in kinds:
             raise DeclinedError(f"{name} is a {type(module).__module__}.{type(module).__name__}")
