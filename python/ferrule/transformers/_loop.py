@@ -6,6 +6,7 @@ emptied. This one has the same processors, criteria and random draws, and little
 
 from collections.abc import Iterator
 from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def suits(model: Any, config: Any, inputs: dict[str, Any]) -> bool:
     return bool(
         all(name in _INPUTS or value is None or value is False for name, value in inputs.items())
         and inputs["use_cache"]
-        and type(inputs.get(CACHE)) is DynamicCache
+        and type(inputs.get(CACHE)) in (DynamicCache, NoneType)
         and not (config.is_assistant or config.prefill_chunk_size)
         and not (config.output_attentions or config.output_hidden_states)
         and _BYPASSED.isdisjoint(vars(model))
@@ -57,7 +58,8 @@ def sample(
     streamer: Any,
     inputs: dict[str, Any],
 ) -> Any:
-    logits = model._prefill(tokens, config, inputs).logits
+    prompted = model._prefill(tokens, config, inputs)
+    logits, inputs[CACHE] = prompted.logits, prompted[CACHE]
     steps = None
     ending = _Ending(criteria, config, len(tokens))
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
