@@ -42,6 +42,7 @@ def suits(model: Any, config: Any, inputs: dict[str, Any]) -> bool:
         and type(inputs.get(CACHE)) in (DynamicCache, NoneType)
         and not (config.is_assistant or config.prefill_chunk_size)
         and not (config.output_attentions or config.output_hidden_states)
+        and not (model.training and model.model.gradient_checkpointing)
         and _BYPASSED.isdisjoint(vars(model))
         and not (model._forward_hooks or model._forward_pre_hooks)
         and (mask is None or mask[:, -1].all())
