@@ -46,7 +46,7 @@ from ferrule._runtime import (
 
 def __getattr__(name: str) -> ModuleType:
     """Import on first use the modules that `import ferrule` leaves out."""
-    if name not in ("nn", "reference", "unicore"):
+    if name not in ("nn", "reference", "transformers", "unicore"):
         raise AttributeError(f"module 'ferrule' has no attribute '{name}'")
     return importlib.import_module(f"ferrule.{name}")
 

@@ -270,6 +270,12 @@ def test_pipeline(tokenizer):
         assert run(fast) == run(plain)
 
 
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_stop_strings(tokenizer, num_beams):
+    options = {"stop_strings": ["7"], "tokenizer": tokenizer, "num_beams": num_beams}
+    assert_same_generation(*pair(), **prompts(9, 4), **options)
+
+
 def test_streamers_on_several_threads_at_once(tokenizer):
     plain, fast = pair()
     batches = [prompts(5, seed=seed) for seed in range(3)]

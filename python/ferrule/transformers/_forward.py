@@ -18,7 +18,8 @@ from ferrule.transformers._weights import DeclinedError, Weights
 CACHE = (
     "cache" if "cache" in [f.name for f in fields(CausalLMOutputWithPast)] else "past_key_values"
 )
-_LOSS_ARGUMENTS = ("num_items_in_batch", "shift_labels", "ignore_index")
+# The loss takes the first three. `generate` passes on the tokenizer of its stop strings.
+_NOT_FOR_THE_DECODER = ("num_items_in_batch", "shift_labels", "ignore_index", "tokenizer")
 _RECORDINGS = ("output_attentions", "output_hidden_states")
 
 
@@ -96,7 +97,7 @@ def check_modes(weights: Weights, options: dict[str, Any]) -> None:
         {name: getattr(weights.config, name) for name in _RECORDINGS} | options
     ).items():
         is_off = value is None or (value is False and name in _RECORDINGS)
-        if not is_off and name not in _LOSS_ARGUMENTS:
+        if not is_off and name not in _NOT_FOR_THE_DECODER:
             raise DeclinedError(f"{name} is set")
 
 

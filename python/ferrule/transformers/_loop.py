@@ -24,7 +24,7 @@ from ferrule.transformers._forward import CACHE, check_modes, read_mask, read_po
 from ferrule.transformers._runner import Runner
 from ferrule.transformers._weights import DeclinedError
 
-_INPUTS = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_INPUTS = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer"}
 _BYPASSED = {
     "forward",
     "_compiled_call_impl",
