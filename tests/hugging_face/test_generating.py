@@ -250,7 +250,7 @@ def test_any_masks_from_step_to_step(name):
 @pytest.fixture(scope="module")
 def tokenizer():
     words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)})
+        tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t0")
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(

@@ -12,7 +12,8 @@ namespace {
 thread_local int allocations_left = -1;  // Before one fails. Negative for never.
 
 void* Allocate(size_t alignment, size_t bytes) {
-  if (allocations_left >= 0 && allocations_left-- == 0) return nullptr;
+  const int left = std::exchange(allocations_left, std::max(allocations_left - 1, -1));
+  if (left == 0) return nullptr;
   return std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
 }
 
