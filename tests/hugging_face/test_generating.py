@@ -249,8 +249,10 @@ def test_any_masks_from_step_to_step(name):
 
 @pytest.fixture(scope="module")
 def tokenizer():
+    # Stop strings need the last.
+    names = [*(f"t{i}" for i in range(VOCABULARY - 1)), "abcdef"]
     words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t0")
+        tokenizers.models.WordLevel({name: i for i, name in enumerate(names)})
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
