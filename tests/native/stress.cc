@@ -79,7 +79,7 @@ int posix_memalign(void** memory, size_t alignment, size_t bytes) noexcept {
   return *memory == nullptr ? ENOMEM : 0;
 }
 
-void* operator new(size_t bytes) {
+[[gnu::noinline]] void* operator new(size_t bytes) {
   void* memory = Allocate(alignof(std::max_align_t), bytes);
   return memory != nullptr ? memory : throw std::bad_alloc();
 }

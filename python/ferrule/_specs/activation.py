@@ -76,7 +76,15 @@ def _cases(name: str) -> Iterator[Case]:
         yield Case(_arguments, name, (1120, 5001), "f32", out="padded")
     for length in range(1, 1101):
         yield Case(_arguments, name, (2, length), DATA_TYPES[length % 3], x="padded")
-    for shape in [(0, 5), (5, 0), (1, 1), (70000, 1, 3), (1, 70000, 1), *[()] * (name == "gelu")]:
+    for shape in [
+        (0, 5),
+        (5, 0),
+        (1, 1),
+        (70000, 1, 3),
+        (1, 70000, 1),
+        (9, 30001),
+        *[()] * (name == "gelu"),
+    ]:
         yield Case(_arguments, name, shape, "bf16")
 
 

@@ -83,7 +83,7 @@ class Attend {
         keys_(FormatOf(params.keys)),
         values_(FormatOf(params.values)) {}
 
-  __device__ void operator()(int64_t block, Shared& shared) const {
+  FERRULE_DEVICE void operator()(int64_t block, Shared& shared) const {
     const Division own = kv_heads_.Divide(block);
     if (own.quotient >= *count_) return;
     Begin(tasks_[own.quotient], own.remainder, shared);

@@ -79,10 +79,14 @@ class SharedTile {
           Hardware::CopyInBackground(own(first + i), from[i], pack, from[i] != nullptr && left > 0);
       }
     } else {
-      Raw loaded[kOwnPacks] = {};  // So that all are in flight at once.
+      Raw loaded[kOwnPacks];  // So that all are in flight at once.
 #pragma unroll
       for (int i = 0; i < kOwnPacks; ++i) {
-        if (row_of(i) != nullptr && left > 0) loaded[i] = row_of(i)[pack];
+        const Raw* row = row_of(i);
+        // Word by word, which keeps the packs in registers.
+#pragma unroll
+        for (int word = 0; word < kWidth / Raw::kPerWord; ++word) loaded[i].words[word] = 0;
+        if (row != nullptr && left > 0) loaded[i] = Raw::Choose(true, row[pack], loaded[i]);
       }
 #pragma unroll
       for (int i = 0; i < kOwnPacks; ++i) *own(i) = loaded[i];

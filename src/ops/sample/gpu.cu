@@ -48,7 +48,7 @@ class SampleKernel {
 
   Grid grid() const { return grid_; }
 
-  __device__ void operator()(int64_t block, Shared& shared) const {
+  FERRULE_DEVICE void operator()(int64_t block, Shared& shared) const {
     const Division own = row_blocks_.Divide(block);
     const auto rank = static_cast<int>(own.remainder);
     int64_t starts[SampleParams::kRoles];
