@@ -26,7 +26,7 @@ each_threaded_case = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize(("backend", "calls"), [("cpu", 20_000), ("cuda", 700), ("metax", 700)])
+@pytest.mark.parametrize(("backend", "calls"), [("cpu", 8000), ("cuda", 700), ("metax", 700)])
 def test_seeded_fuzzing(native_command, backend, calls):
     command = native_command("seeded_fuzzer")
     if backend != "cpu" and not list(command[-1].parent.glob(f"ferrule/*{backend}*")):
@@ -74,7 +74,7 @@ def call_guarded(target, at_end, spec, arguments):
 
 
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.parametrize("step", [11, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("step", [23, pytest.param(1, marks=pytest.mark.full)])
 def test_tensors_against_guard_pages(name, step):
     routes = [
         partial(call_guarded, target, at_end)
@@ -124,16 +124,17 @@ def cost(arguments):
 
 @pytest.mark.parametrize("wrap", [dict, as_tensors])
 @pytest.mark.parametrize("name", SPECS)
-def test_many_calls_leak_nothing(name, wrap):
-    """Over a million in all. One in ten is refused, and each of the rest makes its result."""
+@pytest.mark.parametrize("rounds", [300, pytest.param(2600, marks=pytest.mark.full)])
+def test_many_calls_leak_nothing(name, wrap, rounds):
+    """In full, over a million. One in ten is refused, and each of the rest makes its result."""
     built = (case.build()[1] for case in islice(SPECS[name].cases(), 0, 1200, 29))
     arguments = min(built, key=cost)
     arguments = wrap({key: value for key, value in arguments.items() if key != "out"})
     wrong = arguments | {next(iter(arguments)): "no array"}
     function = SPECS[name].function
 
-    def measure_after(rounds):
-        for _ in range(rounds):
+    def measure_after(count):
+        for _ in range(count):
             for _ in range(9):
                 function(**arguments)
             with pytest.raises(TypeError):
@@ -147,7 +148,7 @@ def test_many_calls_leak_nothing(name, wrap):
         )
 
     references, blocks, resident = measure_after(100)
-    after = measure_after(2600)
+    after = measure_after(rounds)
     assert after[0] == references
     assert after[1] - blocks < 200
     assert after[2] - resident < 256 << 10

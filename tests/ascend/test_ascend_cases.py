@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from case_shares import quick_or_rest, share_of
 from ferrule import UnsupportedError
 from ferrule._specs import SPECS, ascend, norm, softmax, softmax_dropout
 from ferrule._specs import reshape_and_cache_flash as cache
@@ -13,22 +14,13 @@ from ferrule._specs.accuracy import MismatchError
 from ferrule._specs.arena import DATA_TYPES, bits
 from ferrule._specs.spec import Case, verify
 
-SMALL_BYTES = 2**18
-
-
-def size(case):
-    arena, _ = case.build()
-    return sum(buffer.nbytes for buffer in arena.buffers)
-
 
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.full)])
-def test_case_list(name, small, runner, execute):
+@quick_or_rest
+def test_case_list(name, quick, runner, execute):
     spec = ascend.with_own_mask(SPECS[name], execute)
     passed = 0
-    for case in spec.cases():
-        if (size(case) <= SMALL_BYTES) != small:
-            continue
+    for case in share_of(spec, quick, small_bytes=2**18):
         try:
             verify(spec, case, [execute])
         except UnsupportedError:

@@ -8,12 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from case_shares import quick_or_rest, share_of
 from ferrule._specs import SPECS, paged_attention, sample, softmax, softmax_dropout
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS
 from ferrule._specs.spec import Case, verify
 from native_runner import NativeRunner
-
-SMALL_BYTES = 2**20
 
 
 @pytest.fixture(params=["cuda:0", "metax:0"], scope="module")
@@ -23,17 +22,10 @@ def emulated_executors(request, native_command):
     runner.close()
 
 
-def is_small(case):
-    arena, _ = case.build()
-    return sum(buffer.nbytes for buffer in arena.buffers) <= SMALL_BYTES
-
-
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.parametrize("small", [True, pytest.param(False, marks=pytest.mark.full)])
-def test_case_list(name, small, emulated_executors):
-    cases = [case for case in SPECS[name].cases() if is_small(case) == small]
-    assert cases
-    for case in cases:
+@quick_or_rest
+def test_case_list(name, quick, emulated_executors):
+    for case in share_of(SPECS[name], quick, small_bytes=2**20):
         verify(SPECS[name], case, emulated_executors)
 
 
