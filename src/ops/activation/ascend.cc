@@ -10,6 +10,7 @@
 #include "backends/ascend/kernels.h"
 #include "backends/ascend/operators.h"
 #include "ops/activation/activation.h"
+#include "ops/activation/gelu.h"
 
 namespace ferrule::ascend {
 namespace {
@@ -49,9 +50,8 @@ Weight Weigh(Plan& plan, Function function, const Tensor& x, bool has_tail) {
   if (function == Function::kSilu) return Logistic(plan, x, has_tail);
   if (function == Function::kGelu) return Normal(plan, x, has_tail);
   // (1 + tanh(t)) / 2 is the logistic function of 2t, which does not cancel.
-  constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  const Tensor quadratic = Scale(plan, Multiply(plan, x, x), 0.044715 * kLinear);
-  return Logistic(plan, Multiply(plan, x, Shift(plan, quadratic, kLinear)), has_tail);
+  const Tensor quadratic = Scale(plan, Multiply(plan, x, x), 2 * kGeluCubic);
+  return Logistic(plan, Multiply(plan, x, Shift(plan, quadratic, 2 * kGeluLinear)), has_tail);
 }
 
 }  // namespace
