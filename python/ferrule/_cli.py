@@ -3,17 +3,29 @@
 import argparse
 import importlib.util
 import re
-from collections.abc import Sequence
+import secrets
+import sys
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import ferrule
-from ferrule._bench import CPU_PEERS, GPU_PEERS, NPU_PEERS, bench, load_peers, on_cpu
+from ferrule._bench import (
+    CPU_PEERS,
+    GPU_PEERS,
+    NPU_PEERS,
+    bench,
+    hold_peers_to,
+    load_peers,
+    on_cpu,
+    report,
+    sweep,
+)
 from ferrule._check import check
 from ferrule._info import describe
 from ferrule._specs import SPECS, ascend
 from ferrule._specs.arena import QuickArena
-from ferrule._specs.spec import Spec, call_directly
+from ferrule._specs.spec import Case, Spec, call_directly
 
 
 def _operator(name: str) -> str:
@@ -22,7 +34,7 @@ def _operator(name: str) -> str:
     return name
 
 
-def _thread_count(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 1024:
         raise argparse.ArgumentTypeError(f"'{text}' is not a number from 1 to 1024")
     return int(text)
@@ -78,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument(
         "operators", nargs="*", type=_operator, metavar="OPERATOR", help="by default, all"
     )
-    running.add_argument("--threads", type=_thread_count, help="by default, every allowed CPU")
+    running.add_argument("--threads", type=_count, help="by default, every allowed CPU")
     running.add_argument("--target", choices=ferrule.cpu_targets(), help="by default, the best")
 
     running.add_argument("--device", type=_device, help="cpu, or as PyTorch names it: cuda, npu")
@@ -107,6 +119,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=sorted({*CPU_PEERS, *GPU_PEERS, *NPU_PEERS}),
         help="leave a peer out",
     )
+    timing.add_argument("--sweep", action="store_true", help="draw new cases; list the worst first")
+    timing.add_argument("--seed", type=int, help="repeat the sweep that printed this")
+    timing.add_argument(
+        "--count", type=_count, default=8, metavar="N", help="a sweep's cases for each operator"
+    )
     timing.add_argument("--json", action="store_true", help="print JSON in place of the table")
     timing.add_argument("--plot", type=_plot_path, metavar="FILE", help="also draw the results")
     return parser
@@ -129,27 +146,47 @@ def _check(specs: list[Spec], options: argparse.Namespace) -> bool:
 
 def _bench(specs: list[Spec], options: argparse.Namespace) -> bool:
     """Return whether any case matched."""
-    on_gpu = options.device is not None
-    cases = [(s, case) for s in specs for case in (s.gpu_benchmarks if on_gpu else s.benchmarks)()]
-    cases = [(spec, case) for spec, case in cases if options.match in case.name]
-    names: Sequence[str] = GPU_PEERS if on_gpu else CPU_PEERS
-    if on_gpu and _is_npu(options.device):
-        names = NPU_PEERS
-        cases = [(s, case) for s, case in cases if not ascend.lacks(case.build(QuickArena)[1])]
-    if not cases:
-        return False
-    peers = load_peers(name for name in names if name not in options.skip)
+    left_out = options.skip + (hold_peers_to(options.target) if options.target else [])
+    names: Sequence[str] = CPU_PEERS
     setting, measure = describe(), on_cpu.measure
-    if on_gpu:
+    if options.device is not None:
         import torch
 
         from ferrule._bench.on_gpu import measure as measure_on
 
+        names = NPU_PEERS if _is_npu(options.device) else GPU_PEERS
         processor = torch.get_device_module(options.device).get_device_name()
         setting = {"version": ferrule.__version__, "processor": processor}
         measure = partial(measure_on, torch.device(options.device))
-    bench(cases, measure, peers, setting, options.json, options.plot)
-    return True
+    peers = load_peers(name for name in names if name not in left_out)
+    setting |= {name: peer.VERSION for name, peer in peers.items()}
+
+    if options.sweep:
+        seed = secrets.randbelow(10**6) if options.seed is None else options.seed
+        print(f"Drawing with --seed {seed}", file=sys.stderr)
+        setting["seed"] = str(seed)
+        cases = list(sweep.draw_cases(specs, seed, options.count, peers))
+    else:
+        cases = [
+            (spec, case, partial(measure, spec, case, peers))
+            for spec in specs
+            for case in _fixed_cases(spec, options.device)
+        ]
+    cases = [entry for entry in cases if options.match in entry[1].name]
+    if cases:
+        table = report.worst_first if options.sweep else report.as_table
+        bench(cases, setting, report.as_json if options.json else table, options.plot)
+    return bool(cases)
+
+
+def _fixed_cases(spec: Spec, device: str | None) -> Iterable[Case]:
+    if device is None:
+        return spec.benchmarks()
+    return (
+        case
+        for case in spec.gpu_benchmarks()
+        if not (_is_npu(device) and ascend.lacks(case.build(QuickArena)[1]))
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -167,6 +204,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     specs = [SPECS[name] for name in options.operators or SPECS]
     if options.command == "check":
         return 0 if _check(specs, options) else 1
+    options.sweep |= options.seed is not None
+    if options.sweep and options.device is not None:
+        parser.error("--sweep is for the CPU")
     if not _bench(specs, options):
         parser.error(f"no case has '{options.match}' in its name")
     return 0

@@ -1,12 +1,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from ferrule._specs.accuracy import MismatchError
+from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import Array
 from ferrule._specs.spec import Arguments, Spec
+
+Peers = dict[str, ModuleType]
 
 
 @dataclass(frozen=True)
@@ -29,23 +33,21 @@ def as_users_call(spec: Spec, arguments: Arguments) -> Callable[[], object]:
     return partial(spec.function, **given)
 
 
-def check_peer(peer: Contender, spec: Spec, arguments: Arguments) -> None:
-    """Raise MismatchError unless the peer does the same job. It need not be as accurate."""
-    if not (peer.agrees() if peer.agrees else _gives_the_formula(peer, spec, arguments)):
-        raise MismatchError(f"{peer.name} gives another result for {spec.name}")
+def does_the_job(contender: Contender, outputs: list[Expected], drops: bool) -> bool:
+    """A peer need not be as accurate as Ferrule, and its dropout mask is its own."""
+    if contender.agrees:
+        return contender.agrees()
+    result = (contender.result or contender.run)()
+    return all(
+        is_near(result if isinstance(result, np.ndarray) else output.target, output.values, drops)
+        for output in outputs
+    )
 
 
-def _gives_the_formula(peer: Contender, spec: Spec, arguments: Arguments) -> bool:
-    with np.errstate(all="ignore"):
-        outputs = spec.formula(**arguments)
-    result = (peer.result or peer.run)()
-    for output in outputs:
-        actual = result if isinstance(result, np.ndarray) else np.asarray(output.target)
-        got, wanted = actual.astype(np.float64), output.values.astype(np.float64)
-        compared = ~np.isnan(wanted)
-        if arguments.get("dropout_prob"):  # Its mask is its own.
-            compared &= (got != 0) & (wanted != 0)
-        error, size = (np.linalg.norm(part[compared]) for part in (got - wanted, wanted))
-        if not error < 0.05 * size:
-            return False
-    return True
+def is_near(actual: Any, expected: Array, drops: bool = False) -> bool:
+    got, wanted = (np.asarray(array).astype(np.float32) for array in (actual, expected))
+    compared = ~np.isnan(wanted)
+    if drops:
+        compared &= (got != 0) & (wanted != 0) & ~np.isnan(got)
+    error, size = (np.sum(np.square(part), where=compared) for part in (got - wanted, wanted))
+    return bool(error <= 0.05**2 * size + 1e-12)

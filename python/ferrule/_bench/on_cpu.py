@@ -1,57 +1,35 @@
 """Measures a case on the CPU."""
 
-import sys
 from collections.abc import Iterator
 from functools import partial
-from types import ModuleType
-
-import numpy as np
-from tqdm import tqdm
 
 from ferrule import _native
 from ferrule._bench import report
-from ferrule._bench.contender import Contender, as_users_call, check_peer
-from ferrule._bench.timing import race
+from ferrule._bench.contender import Contender, Peers, as_users_call
+from ferrule._bench.heat import Heat
 from ferrule._specs.arena import Arena
-from ferrule._specs.spec import Arguments, Case, Spec, verify
+from ferrule._specs.spec import Arguments, Case, Spec
 
 # Below this a copy takes less time than the call to it, and is no limit.
 _SMALLEST_COPY = 64 * 1024
 
 
-def measure(spec: Spec, case: Case, peers: dict[str, ModuleType]) -> report.Result:
-    verify(spec, case)
-    arena, arguments = case.build()
-    pristine = [buffer.copy() for buffer in arena.buffers]
+def measure(spec: Spec, case: Case, peers: Peers) -> report.Result:
+    return direct_calls(spec, case, peers).run()
 
-    def reset() -> None:
-        for buffer, contents in zip(arena.buffers, pristine, strict=True):
-            buffer[...] = contents
 
-    ours = [Contender("numpy", as_users_call(spec, arguments))]
+def direct_calls(spec: Spec, case: Case, peers: Peers) -> Heat:
+    heat = Heat(spec, case)
+    arguments = heat.arguments
+    heat.ours.append(Contender("numpy", as_users_call(spec, arguments)))
     if "torch" in peers:
-        ours.append(Contender("torch", as_users_call(spec, peers["torch"].as_tensors(arguments))))
-    theirs = []
+        tensors = peers["torch"].as_tensors(arguments)
+        heat.ours.append(Contender("torch", as_users_call(spec, tensors)))
     for name, peer in peers.items():
-        try:
-            for contender in getattr(peer, spec.name, lambda **_: ())(**arguments):
-                reset()
-                check_peer(contender, spec, arguments)
-                theirs.append(contender)
-        except Exception as error:  # One peer's failure should not cost the whole run.
-            tqdm.write(f"Leaving out {name} for {spec.name} {case.name}: {error}", sys.stderr)
-
-    groups = [ours, theirs, list(_limits(spec, arguments))]
-    seconds = iter(
-        race([c.run for group in groups for c in group], reset if spec.in_place else None)
-    )
-    times: list[dict[str, float]] = [{}, {}, {}]
-    for group, best in zip(groups, times, strict=True):
-        for contender in group:
-            best[contender.name] = min(next(seconds), best.get(contender.name, np.inf))
-    return report.Result(
-        spec.name, case.name, times[0], times[1], max(times[2].values(), default=None)
-    )
+        if hasattr(peer, spec.name):
+            heat.admit(name, partial(getattr(peer, spec.name), **arguments))
+    heat.limits += _limits(spec, arguments)
+    return heat
 
 
 def _limits(spec: Spec, arguments: Arguments) -> Iterator[Contender]:

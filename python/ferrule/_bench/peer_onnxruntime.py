@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -48,10 +49,27 @@ def _bind(
     return run
 
 
+def _one_node(kind: str, inputs: list[Array], out: Array, **attributes: Any) -> Iterator[Contender]:
+    if _takes(*inputs, out):
+        named = {f"input_{index}": array for index, array in enumerate(inputs)}
+        node = helper.make_node(kind, list(named), ["out"], **attributes)
+        yield Contender(_NAME, _bind([node], named, {"out": out}))
+
+
 def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
-    if _takes(x, out):
-        node = helper.make_node("Softmax", ["x"], ["out"], axis=dim)
-        yield Contender(_NAME, _bind([node], {"x": x}, {"out": out}))
+    return _one_node("Softmax", [x], out, axis=dim)
+
+
+def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> Iterator[Contender]:
+    return _one_node("RMSNormalization", [x, weight], out, epsilon=eps)
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, eps: float, out: Array) -> Iterator[Contender]:
+    return _one_node("LayerNormalization", [x, weight, bias], out, epsilon=eps)
+
+
+def gelu(x: Array, out: Array, approximate: str = "none") -> Iterator[Contender]:
+    return _one_node("Gelu", [x], out, approximate=approximate)
 
 
 def rotary_embedding(

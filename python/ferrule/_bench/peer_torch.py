@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,21 @@ def hidden_keys(x: torch.Tensor) -> torch.Tensor:
     return x.new_ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
 
 
+def plain_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    return x.softmax(dim)
+
+
+def plain_causal_softmax(x: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    return x.masked_fill(hidden, -torch.inf).softmax(-1)
+
+
+def differentiable(name: str, **arguments: Any) -> Callable[[], torch.Tensor]:
+    """Return an operator's forward call as one writes it for autograd."""
+    if name == "causal_softmax":
+        arguments["hidden"] = hidden_keys(arguments["x"])
+    return partial(plain_norm if name.endswith("norm") else globals()[f"plain_{name}"], **arguments)
+
+
 def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
     yield Contender("torch", partial(torch.softmax, as_tensor(x), dim, out=as_tensor(out)))
 
@@ -118,7 +134,7 @@ def softmax_dropout_backward(
 
     def with_sum() -> None:
         plain.run()
-        torch.sum(result, axes, keepdim=True, out=total)
+        torch.sum(result, axes, keepdim=True, out=total) if axes else total.copy_(result)
 
     yield Contender("torch", with_sum)
 
@@ -191,8 +207,11 @@ def gelu(x: Array, out: Array, **options: str) -> Iterator[Contender]:
     )
 
 
-def linear(x: Array, weight: Array, bias: None, out: Array) -> Iterator[Contender]:
+def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> Iterator[Contender]:
     rows, weights, result = map(as_tensor, (x, weight, out))
+    if bias is not None:
+        yield Contender("torch", partial(torch.addmm, as_tensor(bias), rows, weights.T, out=result))
+        return
     yield Contender("torch", partial(torch.mm, rows, weights.T, out=result))
     if len(rows) == 1:
         yield Contender("torch", partial(torch.mv, weights, rows[0], out=result[0]))
@@ -228,17 +247,41 @@ def sdpa_calls(
     yield partial(attend, q.reshape(batch, k.shape[1], -1, q.shape[3]), k, v)
 
 
+def _sdpa_in_turn(
+    query: Array, block_table: Array, seq_lens: Array, cu_seqlens_q: Any = None, **rest: Any
+) -> Iterator[Callable[[], torch.Tensor]]:
+    """A call for each sequence, where they differ."""
+    starts = list(range(len(seq_lens) + 1)) if cu_seqlens_q is None else cu_seqlens_q.tolist()
+    if len(set(zip(np.diff(starts), seq_lens.tolist(), strict=True))) == 1:
+        yield from sdpa_calls(query, block_table, seq_lens, **rest)
+        return
+    ways = [
+        list(sdpa_calls(query[start:end], block_table[i : i + 1], seq_lens[i : i + 1], **rest))
+        for i, (start, end) in enumerate(pairwise(starts))
+    ]
+    for calls in ([way[0] for way in ways], [way[-1] for way in ways]):
+        yield partial(lambda calls: torch.cat([call().flatten() for call in calls]), calls)
+
+
 def paged_attention(**arguments: Any) -> Iterator[Contender]:
     def result(run: Callable[[], torch.Tensor]) -> Array:
         return run().reshape(arguments["out"].shape).double().numpy()
 
-    for run in sdpa_calls(**arguments):
+    for run in _sdpa_in_turn(**arguments):
         yield Contender("torch", run, partial(result, run))
 
 
 def sample(
-    logits: Array | torch.Tensor, top_p: float, temperature: float = 1, top_k: int = 0, **_: Any
+    logits: Array | torch.Tensor,
+    out: Array,
+    temperature: float = 1,
+    top_k: int = 0,
+    top_p: float = 1,
+    **_: Any,
 ) -> Iterator[Contender]:
+    if temperature == 0:
+        yield Contender("torch", partial(torch.argmax, as_tensor(logits), -1, out=as_tensor(out)))
+        return
     if not isinstance(logits, torch.Tensor):  # On the CPU, transformers is the peer that sorts.
         return
 

@@ -28,12 +28,8 @@ def _compiled(function: Callable[..., Any], **arguments: Any) -> Callable[[], An
     return partial(_compile_afresh(function, str(case)), **tensors)
 
 
-def _softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
-    return x.softmax(dim)
-
-
 def _causal_softmax(x: torch.Tensor, hidden: torch.Tensor, out: torch.Tensor) -> None:
-    out.copy_(x.masked_fill(hidden, -torch.inf).softmax(-1))
+    out.copy_(peer_torch.plain_causal_softmax(x, hidden))
 
 
 def _rotary_embedding(
@@ -56,7 +52,7 @@ def _rotary_embedding(
 def softmax(x: Array | torch.Tensor, out: Any, dim: int = -1) -> Iterator[Contender]:
     # On the CPU its new result costs page faults that no other contender pays.
     if as_tensor(x).is_cuda:
-        yield Contender(_NAME, _compiled(_softmax, x=x, dim=dim))
+        yield Contender(_NAME, _compiled(peer_torch.plain_softmax, x=x, dim=dim))
 
 
 def causal_softmax(x: Array, out: Array) -> Iterator[Contender]:

@@ -16,13 +16,15 @@ VERSION = transformers.__version__
 
 
 def sample(
-    logits: Array, top_p: float, temperature: float = 1, top_k: int = 0, **_: Any
+    logits: Array, temperature: float = 1, top_k: int = 0, top_p: float = 1, **_: Any
 ) -> Iterator[Contender]:
+    if temperature == 0:
+        return
     steps: list[Any] = (
         [transformers.TemperatureLogitsWarper(temperature)] if temperature != 1 else []
     )
     steps += [transformers.TopKLogitsWarper(top_k)] if top_k else []
-    steps += [transformers.TopPLogitsWarper(top_p)]
+    steps += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
     given = as_tensor(logits)
 
     def distribution() -> torch.Tensor:
@@ -32,7 +34,8 @@ def sample(
         return scores.softmax(-1)
 
     def agrees() -> bool:
-        ours = probabilities(logits[0], temperature, top_k, top_p)
-        return bool(np.abs(distribution()[0].numpy() - ours).sum() < 0.1)
+        # Sorted, as it breaks ties another way.
+        ours = np.sort(probabilities(logits[0], temperature, top_k, top_p))
+        return bool(np.abs(np.sort(distribution()[0].numpy()) - ours).sum() < 0.1)
 
     yield Contender("transformers", lambda: torch.multinomial(distribution(), 1), agrees=agrees)

@@ -1,6 +1,8 @@
 """Benchmark results as data and as a table."""
 
-from collections.abc import Iterator, Sequence
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from statistics import geometric_mean
@@ -17,6 +19,7 @@ class Result:
     peers: dict[str, float]
     limit: float | None  # Of moving the same bytes, or of the same arithmetic.
     targets: dict[str, float] = field(default_factory=dict)  # As `h100_targets` gives them.
+    route: str = ""  # "autograd" or "compiled", unless the calls are direct.
 
     @property
     def seconds(self) -> float:
@@ -73,8 +76,8 @@ def _summarise(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
     }
 
 
-def as_data(setting: dict[str, str], results: Sequence[Result]) -> dict[str, Any]:
-    return {
+def as_json(setting: dict[str, str], results: Sequence[Result]) -> str:
+    data = {
         "setting": setting,
         "results": [
             asdict(result) | {"speedup": result.speedup, "share_of_limit": result.share_of_limit}
@@ -82,11 +85,12 @@ def as_data(setting: dict[str, str], results: Sequence[Result]) -> dict[str, Any
         ],
         "summary": {operator: _summarise(group) for operator, group in by_operator(results)},
     }
+    return json.dumps(data, indent=1)
 
 
 def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
     """Return Markdown that also reads well in a terminal."""
-    lines = ["; ".join(f"{name}: {value}" for name, value in setting.items())]
+    lines = [_heading(setting)]
     for operator, group in by_operator(results):
         ours = list(group[0].ferrule)
         peers = list(dict.fromkeys(peer for result in group for peer in result.peers))
@@ -95,14 +99,7 @@ def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
         ]
         for result in group:
             times = [*result.ferrule.values(), *map(result.peers.get, peers), result.limit]
-            rows.append(
-                [
-                    result.case,
-                    *map(_microseconds, times),
-                    "" if result.speedup is None else f"{result.speedup:.2f}x",
-                    "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
-                ]
-            )
+            rows.append([result.case, *map(_microseconds, times), *_ratios(result)])
         if any(result.targets for result in group):
             cells = ["H100 target", *("; ".join(_verdicts(result)) for result in group)]
             rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
@@ -114,6 +111,38 @@ def as_table(setting: dict[str, str], results: Sequence[Result]) -> str:
             for peer, s in _summarise(group).items()
         ]
     return "\n".join(lines)
+
+
+def worst_first(setting: dict[str, str], results: Sequence[Result]) -> str:
+    """Return a sweep's cases from the worst speed-up up, and each operator's geometric means."""
+    rows = [["Case", "route", "µs", "fastest peer", "its µs", "speed-up", "of limit"]]
+    for result in sorted(results, key=lambda result: result.speedup or math.inf):
+        peer = min(result.peers, key=result.peers.__getitem__, default="")
+        name = f"{result.operator} {result.case.removeprefix(result.operator + ' ')}"
+        ours, theirs = map(_microseconds, (result.seconds, result.peers.get(peer)))
+        rows.append([name, result.route or "direct", ours, peer, theirs, *_ratios(result)])
+
+    def mean(group: Iterable[Result]) -> str:
+        ratios = [result.speedup for result in group if result.speedup]
+        return f"{geometric_mean(ratios):.2f}x" if ratios else ""
+
+    routes = ("", "autograd", "compiled")
+    means = [["Geometric mean", "direct", *routes[1:], "all"]]
+    for operator, group in by_operator(results):
+        by_route = (mean(r for r in group if r.route == route) for route in routes)
+        means.append([operator, *by_route, mean(group)])
+    return "\n".join([_heading(setting), "", *_align(rows), "", *_align(means)])
+
+
+def _heading(setting: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {value}" for name, value in setting.items())
+
+
+def _ratios(result: Result) -> list[str]:
+    return [
+        "" if result.speedup is None else f"{result.speedup:.2f}x",
+        "" if result.share_of_limit is None else f"{result.share_of_limit:.0%}",
+    ]
 
 
 def _microseconds(seconds: float | None) -> str:

@@ -4,18 +4,20 @@ import time
 import timeit
 from collections.abc import Callable, Sequence
 
-_ROUNDS = 5
+ROUNDS = 5
 _WARM_UP_SECONDS = 0.005
 _BATCH_SECONDS = 0.002
 _TURN_SECONDS = 0.02
 
 
 def race(
-    runs: Sequence[Callable[[], object]], reset: Callable[[], None] | None = None
+    runs: Sequence[Callable[[], object]],
+    reset: Callable[[], None] | None = None,
+    rounds: int = ROUNDS,
 ) -> list[float]:
     """Return each contender's seconds a call, from its best batch. `reset` precedes each turn."""
     best = [float("inf")] * len(runs)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for index, run in enumerate(runs):
             if reset is not None:
                 reset()

@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, LAYOUTS, Arena, Array, Layout, Shape, bits
+from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
 _erfc = np.vectorize(math.erfc, [np.float64])
@@ -39,12 +40,9 @@ def _arguments(
     out: Any = "dense",
     **options: Any,
 ) -> Arguments:
-    """`shape` is the result's. `out` is "new", "in_place" or a layout."""
+    """`shape` is the result's."""
     values = arena.normal(shape if name == "gelu" else (*shape[:-1], 2 * shape[-1]), dtype, x)
-    result = (
-        arena.blank(shape, dtype, out) if out in LAYOUTS else {"new": None, "in_place": values}[out]
-    )
-    return {"x": values, "out": result} | options
+    return {"x": values, "out": arena.output(shape, dtype, out, values)} | options
 
 
 def _every_value(arena: Arena, name: str, dtype: str, up: float, **options: Any) -> Arguments:
@@ -101,6 +99,11 @@ def _gpu_benchmarks(name: str) -> Iterator[Case]:
         yield Case(_arguments, name, (32, 14336), "bf16")
 
 
+def _draw(name: str, draw: Draw) -> Case:
+    options = draw.choice(_variants(name)) | draw.layouts(x=0.3, out=0.1)
+    return Case(_arguments, name, draw.shape(1, 3), draw.dtype(), **options)
+
+
 def _bytes_moved(x: Array, out: Array, **_: Any) -> int:
     return x.nbytes + out.nbytes
 
@@ -113,6 +116,7 @@ SPECS = [
         partial(_benchmarks, name),
         partial(_gpu_benchmarks, name),
         _bytes_moved,
+        draw=partial(_draw, name),
     )
     for name in ("silu_and_mul", "gelu_and_mul", "gelu")
 ]

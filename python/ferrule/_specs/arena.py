@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-Layout = Literal["dense", "padded", "stepped", "transposed", "reversed", "shuffled"]
-LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+Layout = Literal["dense", "padded", "stepped", "transposed", "reversed", "shuffled", "permuted"]
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)[:-1]  # "shuffled" covers the last.
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
@@ -53,11 +53,22 @@ class Arena:
                 return self.blank(shape[::-1], dtype).T
             case "reversed":
                 return np.flip(self.blank(shape, dtype))
+            case "permuted":
+                order = self.rng.permutation(len(shape))
+                return self.blank(tuple(shape[i] for i in order), dtype).transpose(order.argsort())
             case "shuffled":  # Axes in any order, each with a step of either sign.
                 order = self.rng.permutation(len(shape))
                 steps = self.rng.choice([1, 1, 1, 1, -1, 2, -3], len(shape))
                 whole = self.blank(tuple(shape[i] * abs(steps[i]) for i in order), dtype)
                 return whole.transpose(np.argsort(order))[tuple(np.s_[::step] for step in steps)]
+
+    def output(
+        self, shape: Shape, dtype: str, out: Any, input: Array | None = None
+    ) -> Array | None:
+        """Return what to pass as `out`, which is "new", "in_place" or a layout."""
+        if out in ("new", "in_place"):
+            return input if out == "in_place" else None
+        return self.blank(shape, dtype, out)
 
     def place(self, values: ArrayLike, dtype: str, layout: Layout = "dense") -> Array:
         array = self.blank(np.shape(values), dtype, layout)

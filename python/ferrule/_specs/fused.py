@@ -10,6 +10,7 @@ import ferrule
 from ferrule._specs import norm, reshape_and_cache_flash
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.rotary_embedding import cos_sin_table
 from ferrule._specs.spec import Arguments, Case, Spec
 
@@ -60,6 +61,10 @@ def _add_norm_benchmarks() -> Iterator[Case]:
 def _add_norm_gpu_benchmarks() -> Iterator[Case]:
     for rows in (32, 16384):
         yield Case(_add_norm, (rows, 4096), "bf16")
+
+
+def _add_norm_draw(draw: Draw) -> Case:
+    return Case(_add_norm, draw.shape(1, 3), draw.dtype(), **draw.layouts(x=0.25, residual=0.1))
 
 
 def _rope_formula(
@@ -140,6 +145,13 @@ def _rope_gpu_benchmarks() -> Iterator[Case]:
         yield Case(_rope, (tokens, 8, 128), 4, "bf16", cache="HND")
 
 
+def _rope_draw(draw: Draw) -> Case:
+    heads, group, dim = draw.heads()
+    shape = (max(draw.elements() // (heads * (group + 2) * dim), 1), heads, dim)
+    options = reshape_and_cache_flash.draw_options(draw)
+    return Case(_rope, shape, group, draw.dtype(), is_neox=draw.chance(0.7), **options)
+
+
 def _rope_bytes_moved(query: Array, key: Array, value: Array, **_: Any) -> int:
     return 2 * query.nbytes + 3 * key.nbytes + 2 * value.nbytes
 
@@ -152,6 +164,7 @@ SPECS = [
         _add_norm_benchmarks,
         _add_norm_gpu_benchmarks,
         lambda x, **_: 4 * x.nbytes,
+        draw=_add_norm_draw,
         in_place=True,
     ),
     Spec(
@@ -161,6 +174,7 @@ SPECS = [
         _rope_benchmarks,
         _rope_gpu_benchmarks,
         _rope_bytes_moved,
+        draw=_rope_draw,
         in_place=True,
     ),
 ]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
 
@@ -34,7 +35,7 @@ def _arguments(
         "x": arena.normal((*rows, depth), dtype, x),
         "weight": arena.normal((columns, depth), dtype, weight, scale=0.1),
         "bias": None if bias is None else arena.normal((columns,), *bias),
-        "out": None if out == "new" else arena.blank((*rows, columns), dtype, out),
+        "out": arena.output((*rows, columns), dtype, out),
     }
 
 
@@ -102,6 +103,16 @@ def _gpu_benchmarks() -> Iterator[Case]:
         yield Case(_arguments, shape[:1], *shape[1:], "bf16")
 
 
+def _draw(draw: Draw) -> Case:
+    weights, dtype = draw.elements(), draw.dtype()
+    depth = draw.between(weights**0.3, weights**0.7)
+    columns = max(weights // depth, 1)
+    most_rows = 8 if draw.chance(0.4) else min(4096, 10**10 // weights, 3 * 10**7 // columns)
+    options = draw.layouts(x=0.15, weight=0.25)
+    options |= {"bias": (dtype, "dense")} if draw.chance(0.3) else {}
+    return Case(_arguments, (draw.between(1, most_rows),), columns, depth, dtype, **options)
+
+
 def _bytes_moved(x: Array, weight: Array, **_: Any) -> int:
     return x.nbytes + weight.nbytes
 
@@ -117,5 +128,6 @@ SPEC = Spec(
     _benchmarks,
     _gpu_benchmarks,
     _bytes_moved,
+    draw=_draw,
     multiply_adds=_multiply_adds,
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
 
@@ -80,14 +81,9 @@ def _arguments(
     mean: float = 0,
     eps: float = 1e-5,
 ) -> Arguments:
-    """`out` is "new", "in_place" or a layout. `columns` describes the weight and bias."""
+    """`columns` describes the weight and bias."""
     values = arena.place(mean + scale * arena.rng.standard_normal(shape, np.float32), dtype, x)
-    result = (
-        {"new": None, "in_place": values}.get(out)
-        if out not in LAYOUTS
-        else arena.blank(shape, dtype, out)
-    )
-    arguments = {"x": values, "eps": eps, "out": result}
+    arguments = {"x": values, "eps": eps, "out": arena.output(shape, dtype, out, values)}
     columns = columns or (dtype, "dense")
     names = ("weight", "bias")[: affine * (1 + name.startswith("layer"))]
     if not name.endswith("backward"):
@@ -138,6 +134,10 @@ def _gpu_benchmarks(name: str) -> Iterator[Case]:
     yield Case(_arguments, name, (16384, 4096), "bf16")
 
 
+def _draw(name: str, draw: Draw) -> Case:
+    return Case(_arguments, name, draw.shape(1, 3), draw.dtype(), **draw.layouts(x=0.3))
+
+
 def _bytes_moved(x: Array, **rest: Any) -> int:
     return (2 + ("grad_out" in rest)) * x.nbytes
 
@@ -155,6 +155,7 @@ SPECS = [
         partial(_benchmarks, name),
         partial(_gpu_benchmarks, name),
         _bytes_moved,
+        draw=partial(_draw, name),
     )
     for name in ("rms_norm", "layer_norm", "rms_norm_backward", "layer_norm_backward")
 ]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, DTYPES, LAYOUTS, Arena, Array, Layout, Shape, bits
+from ferrule._specs.draw import Draw
 from ferrule._specs.reshape_and_cache_flash import CACHE_LAYOUTS, FP8_TYPES, blank_caches
 from ferrule._specs.spec import Arguments, Case, Spec
 
@@ -146,7 +147,7 @@ def _arguments(
         "value_cache": caches[1],
         "block_table": arena.place(table, *indices),
         "seq_lens": arena.place(np.array(lengths, int), *indices),
-        "out": None if out == "new" else arena.blank((*rows, value_dim), dtype, out),
+        "out": arena.output((*rows, value_dim), dtype, out),
     }
     if not isinstance(tokens, int):
         arguments["cu_seqlens_q"] = arena.place(np.cumsum([0, *counts]), *indices)
@@ -313,6 +314,36 @@ def _gpu_benchmarks() -> Iterator[Case]:
     yield Case(_full, "prefill", (4, 2048), (16, 16), 64, "f16")
 
 
+def _draw(draw: Draw) -> Case:
+    heads, group, dim = draw.heads()
+    keys = max(draw.elements() // (2 * heads * dim), 1)
+    batch = draw.between(1, min(keys, 32))
+    longest = max(keys // batch, 1)
+    most_tokens = min(2 * 10**7 // (keys * heads * group), 2048)  # So that f64 can check it.
+
+    def sequence(kind: str, length: int) -> tuple[int, int]:
+        whole = max(min(length, most_tokens), 1)
+        return {"decode": 1, "prefill": whole, "chunk": draw.between(1, whole)}[kind], length
+
+    kinds = ["decode", "decode", "prefill", "chunk"]
+    if draw.chance(0.5):
+        sequences = [sequence(draw.choice(kinds), longest)] * batch
+    else:
+        kinds = kinds[:1] if draw.chance(0.5) else kinds
+        sequences = [sequence(draw.choice(kinds), draw.randint(1, longest)) for _ in range(batch)]
+    tokens, lengths = zip(*sequences, strict=True)
+    return Case(
+        _arguments,
+        1 if max(tokens) == 1 else tokens,
+        lengths,
+        (heads * group, heads),
+        dim,
+        draw.dtype(),
+        draw.choice(["dense", "dense", "HND", "packed_blocks"]),
+        block_size=draw.choice([16, 16, 32, 128]),
+    )
+
+
 def _bytes_moved(key_cache: Array, value_cache: Array, seq_lens: Array, **_: Any) -> int:
     return int(seq_lens.sum() * (key_cache[0, 0].nbytes + value_cache[0, 0].nbytes))
 
@@ -334,5 +365,6 @@ SPEC = Spec(
     _benchmarks,
     _gpu_benchmarks,
     _bytes_moved,
+    draw=_draw,
     multiply_adds=_multiply_adds,
 )

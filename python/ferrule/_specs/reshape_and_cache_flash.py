@@ -7,6 +7,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, DTYPES, LAYOUTS, Arena, Array, Shape, bits
+from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
 FP8_TYPES = {"fp8": "fp8_e4m3", "fp8_e4m3": "fp8_e4m3", "fp8_e5m2": "fp8_e5m2"}
@@ -180,8 +181,30 @@ def _gpu_benchmarks() -> Iterator[Case]:
     yield Case(_arguments, (16384, 8, 128), "bf16", fp8="fp8", scales=())
 
 
+def draw_options(draw: Draw) -> dict[str, Any]:
+    return {
+        "cache": draw.choice(["dense", "dense", "HND", "HND", "packed_blocks", "packed_heads"]),
+        "source": "fused" if draw.chance(0.3) else draw.layout(0.3),
+        "block_size": draw.choice([1, 16, 16, 32, 128]),
+    } | ({"fp8": "fp8", "scales": ()} if draw.chance(0.2) else {})
+
+
+def _draw(draw: Draw) -> Case:
+    heads, _, dim = draw.heads()
+    shape = (max(draw.elements() // (2 * heads * dim), 1), heads, dim)
+    return Case(_arguments, shape, draw.dtype(), **draw_options(draw))
+
+
 def _bytes_moved(key: Array, value: Array, key_cache: Array, **_: Any) -> int:
     return (key.size + value.size) * (key.itemsize + key_cache.itemsize)
 
 
-SPEC = Spec("reshape_and_cache_flash", _formula, _cases, _benchmarks, _gpu_benchmarks, _bytes_moved)
+SPEC = Spec(
+    "reshape_and_cache_flash",
+    _formula,
+    _cases,
+    _benchmarks,
+    _gpu_benchmarks,
+    _bytes_moved,
+    draw=_draw,
+)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
 
@@ -156,6 +157,22 @@ def _gpu_benchmarks() -> Iterator[Case]:
     yield Case(_arguments, (8192,), (28, 4), 128, "f32", layout="fused")
 
 
+def _draw(draw: Draw) -> Case:
+    heads, group, size = draw.heads()
+    count = max(draw.elements() // (heads * (group + 1) * size), 1)
+    batch = draw.between(1, count)
+    return Case(
+        _arguments,
+        (batch, max(count // batch, 1)) if draw.chance(0.3) else (count,),
+        (heads * group, heads),
+        size,
+        draw.dtype(),
+        is_neox=draw.chance(0.7),
+        width=size // draw.choice([1, 1, 1, 2, 4]),
+        layout=draw.choice(["fused", "heads_first"]) if draw.chance(0.4) else draw.layout(0.25),
+    )
+
+
 def _bytes_moved(
     query: Array, key: Array | None, head_size: int, cos_sin_cache: Array, **_: Any
 ) -> int:
@@ -164,5 +181,12 @@ def _bytes_moved(
 
 
 SPEC = Spec(
-    "rotary_embedding", _formula, _cases, _benchmarks, _gpu_benchmarks, _bytes_moved, in_place=True
+    "rotary_embedding",
+    _formula,
+    _cases,
+    _benchmarks,
+    _gpu_benchmarks,
+    _bytes_moved,
+    draw=_draw,
+    in_place=True,
 )

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -6,6 +7,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.philox import philox
 from ferrule._specs.spec import Arguments, Case, Spec
 
@@ -73,10 +75,9 @@ def _arguments(
     out: Any = "dense",
     **settings: Any,
 ) -> Arguments:
-    result = None if out == "new" else arena.blank(shape[:-1], "i64", out)
     return {
         "logits": arena.normal(shape, dtype, logits),
-        "out": result,
+        "out": arena.output(shape[:-1], "i64", out),
         "seed": int(arena.rng.integers(2**63)),
     } | settings
 
@@ -157,6 +158,16 @@ def _gpu_benchmarks() -> Iterator[Case]:
     yield Case(_arguments, (256, 151936), "bf16", top_k=20, top_p=0.8)
 
 
+def _draw(draw: Draw) -> Case:
+    elements = draw.elements()
+    rows = draw.between(1, min(math.sqrt(elements), 256))
+    settings = draw.choice([{"temperature": 0.0}, {}, *[{"top_p": draw.randint(50, 99) / 100}] * 2])
+    if "temperature" not in settings and draw.chance(0.5):
+        settings |= {"top_k": draw.between(2, 1000), "temperature": 0.8}
+    shape = (rows, max(min(elements // rows, 2**18), 1))
+    return Case(_arguments, shape, draw.dtype(), **settings, **draw.layouts(logits=0.2))
+
+
 def _bytes_moved(logits: Array, **_: Any) -> int:
     return logits.nbytes
 
@@ -168,5 +179,6 @@ SPEC = Spec(
     _benchmarks,
     _gpu_benchmarks,
     _bytes_moved,
+    draw=_draw,
     multiply_adds=lambda **_: 0,
 )

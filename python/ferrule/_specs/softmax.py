@@ -1,5 +1,6 @@
 """softmax and causal_softmax."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
 # Each side of every row length at which the CPU's or the GPU's kernel changes its method.
@@ -30,18 +32,15 @@ def _formula(
     return [Expected(softmax_f64(x, dim), out, row_axis=dim)]
 
 
+def causal_mask(shape: Shape) -> Array:
+    *_, queries, keys = shape
+    return np.tri(queries, keys, keys - queries, dtype=bool)
+
+
 def _causal_formula(x: Array, out: Array | None = None) -> list[Expected]:
-    queries, keys = x.shape[-2:]
-    visible = np.tri(queries, keys, keys - queries, dtype=bool)
+    visible = causal_mask(x.shape)
     probabilities = softmax_f64(np.where(visible, x.astype(np.float64), -np.inf), -1)
     return [Expected(np.where(visible, probabilities, 0), out, row_axis=-1)]
-
-
-def _with_output(arena: Arena, x: Array, dtype: str, out: str) -> Arguments:
-    """`out` is "new", "in_place" or a layout."""
-    if out in LAYOUTS:
-        return {"x": x, "out": arena.blank(x.shape, dtype, out)}
-    return {"x": x, "out": x if out == "in_place" else None}
 
 
 def _arguments(
@@ -54,7 +53,8 @@ def _arguments(
     scale: float = 3,
     to: str | None = None,
 ) -> Arguments:
-    arguments = _with_output(arena, arena.normal(shape, dtype, x, scale), to or dtype, out)
+    values = arena.normal(shape, dtype, x, scale)
+    arguments: Arguments = {"x": values, "out": arena.output(shape, to or dtype, out, values)}
     if dim is not None:
         arguments["dim"] = dim
     if to is not None:
@@ -86,7 +86,7 @@ def special_rows(arena: Arena, length: int, dtype: str) -> Array:
 
 def _special(arena: Arena, length: int, dtype: str, layout: Layout = "dense") -> Arguments:
     x = arena.place(special_rows(arena, length, dtype), dtype, layout)
-    return _with_output(arena, x, dtype, layout)
+    return {"x": x, "out": arena.blank(x.shape, dtype, layout)}
 
 
 def _shared_cases() -> Iterator[Case]:
@@ -213,6 +213,21 @@ def _causal_benchmarks() -> Iterator[Case]:
         yield Case(_arguments, shape, dtype)
 
 
+def _draw(draw: Draw) -> Case:
+    shape, dtype = draw.shape(), "f64" if draw.chance(0.1) else draw.dtype()
+    return Case(_arguments, shape, dtype, dim=draw.axis(shape), **draw.layouts(x=0.35, out=0.1))
+
+
+def draw_causal_shape(draw: Draw) -> Shape:
+    *batch, one, other = draw.shape(2)
+    side = math.isqrt(one * other)
+    return (*batch, *((side, side) if draw.chance(0.5) else sorted((one, other))))
+
+
+def _causal_draw(draw: Draw) -> Case:
+    return Case(_arguments, draw_causal_shape(draw), draw.dtype(), **draw.layouts(x=0.25))
+
+
 def _bytes_moved(x: Array, **_: Any) -> int:
     return 2 * x.nbytes
 
@@ -224,6 +239,7 @@ SOFTMAX = Spec(
     _benchmarks,
     _gpu_benchmarks,
     _bytes_moved,
+    draw=_draw,
     large_cases=_large_cases,
 )
 CAUSAL_SOFTMAX = Spec(
@@ -233,4 +249,5 @@ CAUSAL_SOFTMAX = Spec(
     _causal_benchmarks,
     _causal_gpu_benchmarks,
     _bytes_moved,
+    draw=_causal_draw,
 )

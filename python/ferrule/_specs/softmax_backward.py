@@ -8,8 +8,16 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.philox import Keeps, keeps
-from ferrule._specs.softmax import CLUSTER_THRESHOLDS, THRESHOLDS, softmax_f64
+from ferrule._specs.softmax import (
+    CLUSTER_THRESHOLDS,
+    THRESHOLDS,
+    causal_mask,
+    draw_causal_shape,
+    softmax_f64,
+)
+from ferrule._specs.softmax_dropout import draw_addend
 from ferrule._specs.spec import Arguments, Case, Spec
 
 
@@ -29,12 +37,8 @@ def _formula(
     return [Expected(values, out, size, row_axis=dim)]
 
 
-def _visible(shape: Shape) -> Array:
-    return np.tri(shape[-2], shape[-1], shape[-1] - shape[-2], dtype=bool)
-
-
 def _causal_formula(grad_out: Array, probabilities: Array, out: Array | None) -> list[Expected]:
-    visible = _visible(grad_out.shape)
+    visible = causal_mask(grad_out.shape)
     g, y = (np.where(visible, a.astype(np.float64), 0) for a in (grad_out, probabilities))
     values, size = (np.where(visible, part, 0) for part in _gradient(g, y, -1))
     return [Expected(values, out, size, row_axis=-1)]
@@ -91,7 +95,7 @@ def _arguments(
     return {
         "grad_out": grad_out,
         "probabilities": arena.place(y, dtype, saved),
-        "out": None if out == "new" else arena.blank(shape, dtype, out),
+        "out": arena.output(shape, dtype, out),
     } | ({} if dim is None else {"dim": dim})
 
 
@@ -107,7 +111,7 @@ def _special(arena: Arena, length: int, dtype: str) -> Arguments:
 
 def _hidden_nan(arena: Arena, shape: Shape, dtype: str) -> Arguments:
     arguments = _arguments(arena, shape, dtype)
-    arguments["grad_out"][..., ~_visible(shape)] = np.nan
+    arguments["grad_out"][..., ~causal_mask(shape)] = np.nan
     return arguments
 
 
@@ -215,11 +219,31 @@ def _dropout_benchmarks() -> Iterator[Case]:
         yield Case(_dropout, (1, 128, 4, 128, 128), dtype, 0, bias=(1, 1, 4, 128, 128))
 
 
+def _draw(draw: Draw) -> Case:
+    shape = draw.shape()
+    layouts = (draw.layout(), "dense", "dense")
+    return Case(_arguments, shape, draw.dtype(), dim=draw.axis(shape), layouts=layouts)
+
+
+def _causal_draw(draw: Draw) -> Case:
+    layouts = (draw.layout(0.25), "dense", "dense")
+    return Case(_arguments, draw_causal_shape(draw), draw.dtype(), layouts=layouts)
+
+
+def _dropout_draw(draw: Draw) -> Case:
+    """With no dropout, which a peer could not repeat. Cases through autograd have it."""
+    shape = draw.shape(2, 5)
+    bias = {"bias": draw_addend(draw, shape)} if draw.chance(0.7) else {}
+    return Case(_dropout, shape, draw.dtype(), 0, **bias)
+
+
 def _bytes_moved(probabilities: Array, **_: Any) -> int:
     return 3 * probabilities.nbytes
 
 
-SOFTMAX = Spec("softmax_backward", _formula, _cases, _benchmarks, _gpu_benchmarks, _bytes_moved)
+SOFTMAX = Spec(
+    "softmax_backward", _formula, _cases, _benchmarks, _gpu_benchmarks, _bytes_moved, draw=_draw
+)
 CAUSAL_SOFTMAX = Spec(
     "causal_softmax_backward",
     _causal_formula,
@@ -227,6 +251,7 @@ CAUSAL_SOFTMAX = Spec(
     _causal_benchmarks,
     _causal_benchmarks,
     _bytes_moved,
+    draw=_causal_draw,
 )
 SOFTMAX_DROPOUT = Spec(
     "softmax_dropout_backward",
@@ -235,4 +260,5 @@ SOFTMAX_DROPOUT = Spec(
     _dropout_benchmarks,
     _dropout_benchmarks,
     _bytes_moved,
+    draw=_dropout_draw,
 )

@@ -6,6 +6,7 @@ import numpy as np
 
 from ferrule._specs.accuracy import Expected
 from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.draw import Draw
 from ferrule._specs.philox import Keeps, draws, keeps
 from ferrule._specs.softmax import CLUSTER_THRESHOLDS, THRESHOLDS, softmax_f64, special_rows
 from ferrule._specs.spec import Arguments, Case, Spec
@@ -148,8 +149,21 @@ def _gpu_benchmarks() -> Iterator[Case]:
     yield Case(_arguments, (2048, 101, 101), "f16", bias=(2048, 101, 101))
 
 
+def draw_addend(draw: Draw, shape: Shape) -> Shape:
+    return (*(draw.choice([1, length]) for length in shape[:-1]), shape[-1])
+
+
+def _draw(draw: Draw) -> Case:
+    shape = draw.shape(2, 5)
+    addends = {name: draw_addend(draw, shape) for name in ("mask", "bias") if draw.chance(0.4)}
+    p = draw.choice([0.05, 0.1, 0.25, 0.5])
+    return Case(_arguments, shape, draw.dtype(), p, **addends, **draw.layouts(layout=0.25))
+
+
 def _bytes_moved(input: Array, **rest: Any) -> int:
     return 2 * input.nbytes + sum(rest[name].nbytes for name in ("mask", "bias") if name in rest)
 
 
-SPEC = Spec("softmax_dropout", _formula, _cases, _benchmarks, _gpu_benchmarks, _bytes_moved)
+SPEC = Spec(
+    "softmax_dropout", _formula, _cases, _benchmarks, _gpu_benchmarks, _bytes_moved, draw=_draw
+)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 import ferrule
 from ferrule._specs.accuracy import Expected, MismatchError, compare
 from ferrule._specs.arena import Arena, Array, bits
+from ferrule._specs.draw import Draw
 
 Arguments = dict[str, Any]
 
@@ -43,6 +44,8 @@ class Spec:
     benchmarks: Callable[[], Iterable[Case]]
     gpu_benchmarks: Callable[[], Iterable[Case]]
     bytes_moved: Callable[..., int]  # Read plus written.
+    _: KW_ONLY
+    draw: Callable[[Draw], Case]
     in_place: bool = False
     # Given where the limit is reading those bytes, or this arithmetic, and not a copy.
     multiply_adds: Callable[..., int] | None = None
@@ -68,8 +71,13 @@ def call_directly(spec: Spec, arguments: Arguments) -> Results:
     return result
 
 
-def verify(spec: Spec, case: Case, executors: Iterable[Executor] = (call_directly,)) -> None:
-    """Raise MismatchError unless each route gives the formula's result and writes nothing else."""
+def verify(
+    spec: Spec, case: Case, executors: Iterable[Executor] = (call_directly,)
+) -> tuple[Arena, Arguments, list[Expected]]:
+    """Raise MismatchError unless each route gives the formula's result and writes nothing else.
+
+    Returns the case as it was built, and what is expected of it.
+    """
     arena, arguments = case.build()
     with np.errstate(all="ignore"):
         outputs = spec.formula(**arguments)
@@ -87,3 +95,4 @@ def verify(spec: Spec, case: Case, executors: Iterable[Executor] = (call_directl
                 raise MismatchError("memory outside the outputs was written")
         except MismatchError as error:
             raise MismatchError(f"{spec.name} {case.name}: {error}") from None
+    return arena, arguments, outputs
