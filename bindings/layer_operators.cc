@@ -10,7 +10,7 @@ nb::object RmsNorm(handle x, handle weight, handle eps, handle out) {
   ferrule_rms_norm_args args = {.x = &input.view,
                                 .weight = call.OptionalInput("weight", weight),
                                 .eps = call.Real("eps", eps)};
-  if (out.is_none() && call.NeedsGradient()) return Recorded("rms_norm")(x, weight, args.eps, out);
+  if (out.is_none() && call.NeedsGradient()) return Recorded("rms_norm")(x, weight, args.eps);
   args.out = &call.Result(input, out).view;
   return call.Run(ferrule_rms_norm, args, input.Elements());
 }
@@ -23,7 +23,7 @@ nb::object LayerNorm(handle x, handle weight, handle bias, handle eps, handle ou
                                   .bias = call.OptionalInput("bias", bias),
                                   .eps = call.Real("eps", eps)};
   if (out.is_none() && call.NeedsGradient())
-    return Recorded("layer_norm")(x, weight, bias, args.eps, out);
+    return Recorded("layer_norm")(x, weight, bias, args.eps);
   args.out = &call.Result(input, out).view;
   return call.Run(ferrule_layer_norm, args, input.Elements());
 }

@@ -13,7 +13,9 @@ void DefineAttentionOperators(nb::module_& module);
 
 // The operator as a node of PyTorch's graph. That calls back here, with gradients off.
 inline nb::object Recorded(const char* op) {
-  return nb::module_::import_("ferrule._torch").attr(op);
+  static handle module;  // Not initialised by the import, which may give up the GIL.
+  if (!module) module = nb::module_::import_("ferrule._torch").release();
+  return module.attr(op).attr("record");
 }
 
 // Operators take any object, None included, so that every refusal is in Ferrule's own words.

@@ -7,7 +7,7 @@ namespace {
 nb::object Softmax(handle x, handle dim, handle dtype, handle out) {
   Call call("softmax");
   const Tensor& input = call.Input("x", x);
-  if (out.is_none() && call.NeedsGradient()) return Recorded("softmax")(x, dim, dtype, out);
+  if (out.is_none() && call.NeedsGradient()) return Recorded("softmax")(x, dim, dtype);
   return call.Run(ferrule_softmax,
                   {.x = &input.view,
                    .out = &call.Result(input, out, dtype).view,
@@ -18,14 +18,15 @@ nb::object Softmax(handle x, handle dim, handle dtype, handle out) {
 nb::object CausalSoftmax(handle x, handle out) {
   Call call("causal_softmax");
   const Tensor& input = call.Input("x", x);
-  if (out.is_none() && call.NeedsGradient()) return Recorded("causal_softmax")(x, out);
+  if (out.is_none() && call.NeedsGradient()) return Recorded("causal_softmax")(x);
   return call.Run(ferrule_causal_softmax, {.x = &input.view, .out = &call.Result(input, out).view},
                   input.Elements());
 }
 
+// The last two are for ferrule._torch alone.
 nb::object SoftmaxDropout(handle x, handle dropout_prob, handle is_training, handle mask,
                           handle bias, handle inplace, handle seed, handle offset,
-                          handle probabilities) {
+                          handle probabilities, handle out) {
   Call call("softmax_dropout");
   const Tensor& input = call.Input("input", x);
   ferrule_softmax_dropout_args args = {.input = &input.view,
@@ -41,7 +42,7 @@ nb::object SoftmaxDropout(handle x, handle dropout_prob, handle is_training, han
     return Recorded("softmax_dropout")(x, args.dropout_prob, args.is_inference == 0, mask, bias,
                                        overwrites, seed, offset);
   }
-  args.out = &call.Result(input, overwrites && !drops ? x : handle(Py_None)).view;
+  args.out = &call.Result(input, overwrites && !drops ? x : out).view;
   if (overwrites && drops) {
     call.Overwrite("input", input);
     args.probabilities = &input.view;

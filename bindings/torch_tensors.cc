@@ -33,6 +33,7 @@ struct Api {
   Api(nb::handle torch, nb::handle any_tensor)
       : module(nb::borrow(torch)),
         tensor_type(torch.attr("Tensor")),
+        parameter_type(torch.attr("nn").attr("Parameter")),
         forward_ad(torch.attr("autograd").attr("forward_ad")),
         forward_ad_globals(forward_ad.attr("__dict__")),
         level_name(Own(PyUnicode_InternFromString("_current_level"))),
@@ -46,13 +47,18 @@ struct Api {
     }
   }
 
-  // Null where a subclass may have its own ideas.
+  // Any other subclass may have its own ideas.
+  bool IsPlain(nb::handle object) const {
+    return object.type().is(tensor_type) || object.type().is(parameter_type);
+  }
+
   const Shortcuts* ShortcutsFor(nb::handle tensor) const {
-    return shortcuts && tensor.type().is(tensor_type) ? &*shortcuts : nullptr;
+    return shortcuts && IsPlain(tensor) ? &*shortcuts : nullptr;
   }
 
   nb::object module;
   nb::object tensor_type;
+  nb::object parameter_type;
   nb::object forward_ad;
   nb::object forward_ad_globals;
   nb::object level_name;
@@ -139,9 +145,7 @@ void RunOnTorchThreads(void* /*user_data*/, int32_t count, ferrule_task task, vo
 
 }  // namespace
 
-bool IsPlainTensor(nb::handle object) {
-  return api != nullptr && object.type().is(api->tensor_type);
-}
+bool IsPlainTensor(nb::handle object) { return api != nullptr && api->IsPlain(object); }
 
 bool Read(nb::handle object, Tensor& tensor) {
   if (!IsTensor(object)) return false;
@@ -179,8 +183,7 @@ void RefuseIfRecorded(std::span<const Tensor> tensors) {
           FERRULE_UNSUPPORTED, tensor.name,
           "requires a gradient, which this call cannot give: only the softmax family, rms_norm and "
           "layer_norm have one, in reverse mode, for a PyTorch input and without out=. Detach it, "
-          "or "
-          "call under torch.no_grad()");
+          "or call under torch.no_grad()");
     }
   }
 }

@@ -46,6 +46,8 @@ def as_c_arguments(spec, arguments):
             "is_bidirectional": not given["causal"],
             "scale_is_given": given["scale"] is not None,
         }
+    if "is_training" in given:
+        given["is_inference"] = not given["is_training"]
     if "input" in given:
         source, inplace = given["input"], given.pop("inplace")
         drops = given["is_training"] and given["dropout_prob"] > 0

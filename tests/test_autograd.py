@@ -281,18 +281,23 @@ def registered_calls():
     g, y, seed = torch.randn(SHAPE), torch.rand(SHAPE), torch.tensor(1)
     heads, index = torch.randn(3, 2, 4), torch.arange(3)
     caches = [torch.zeros(1, 4, 2, 4) for _ in range(2)]
-    yield "softmax", (x, 1, torch.float64)
-    yield "softmax_out", (g, -1, None, y.clone())
-    yield "causal_softmax", (x,)
-    yield "causal_softmax_out", (g, y.clone())
-    yield "softmax_dropout", (x, mask, bias, 0.3, True, seed, None)
-    yield "softmax_dropout", (x, None, bias, 0.3, False, None, None)
-    yield "norm", (x, *leaves((5,), (5,), dtype=torch.float32), 1e-5, True)
-    yield "norm_out", (g, None, None, 1e-5, False, y.clone())
-    yield "norm_backward", (g, y, None, 1e-5, True, None, torch.float16)
-    yield "softmax_backward", (g, y, 0)
-    yield "causal_softmax_backward", (g, y)
-    yield "softmax_dropout_backward", (g, y, 0.3, seed, None, True, None, None, BIAS, g.dtype)
+    column = torch.randn(5)
+    yield "softmax_with_gradient", (x, 1, torch.float64)
+    yield "causal_softmax_with_gradient", (x,)
+    yield "softmax_dropout_with_gradient", (x, mask, bias, 0.3, True, seed, None)
+    yield "softmax_dropout_with_gradient", (x, None, bias, 0.3, False, None, None)
+    yield "rms_norm_with_gradient", (x, None, 1e-5)
+    yield "layer_norm_with_gradient", (x, *leaves((5,), (5,), dtype=torch.float32), 1e-5)
+    yield "softmax", (g, -1, None, y.clone())
+    yield "causal_softmax", (g, y.clone())
+    yield "softmax_dropout", (g, 0.3, True, None, y, False, seed, seed, None, y.clone())
+    yield "rms_norm", (g, column, 1e-5, y.clone())
+    yield "layer_norm", (g, None, None, 1e-5, y.clone())
+    yield "rms_norm_backward", (g, y, column, 1e-5, y.clone(), column.clone())
+    yield "layer_norm_backward", (g, y, None, 1e-5, y.clone(), None, column.half())
+    yield "softmax_backward", (g, y, 0, y.clone())
+    yield "causal_softmax_backward", (g, y, y.clone())
+    yield "softmax_dropout_backward", (g, y, 0.3, True, seed, seed, y.clone(), None, column.clone())
     yield (
         "rotary_embedding",
         (index, heads.clone(), heads.clone(), 4, torch.randn(3, 4), True, 0, False),
@@ -319,10 +324,7 @@ def registered_calls():
 
 def test_opcheck():
     calls = list(registered_calls())
-    operators = vars(ferrule._torch.ops).items()
-    assert dict(calls).keys() == {
-        k for k, v in operators if isinstance(v, ferrule._torch.ops.Operator)
-    } | set(ferrule._torch.inference.__all__)
+    assert dict(calls).keys() >= ferrule._torch.registry.OPERATORS.keys()
     for name, arguments in calls:
         torch.library.opcheck(getattr(torch.ops.ferrule, name).default, arguments)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ferrule._torch import can_overwrite
+from ferrule._torch.in_place import can_overwrite
 
 
 def softmax_dropout(

@@ -1,5 +1,8 @@
-// What a back end offers: one kernel an operator, each taking parameters that are already checked.
+// What a back end offers: kernels, each taking parameters that are already checked. The type of
+// the parameters names the kernel, so no list of operators stands anywhere.
 #pragma once
+
+#include <typeinfo>
 
 #include "ferrule/ferrule.h"
 
@@ -7,55 +10,21 @@ namespace ferrule {
 
 using Context = ferrule_context;
 
-struct SoftmaxParams;
-struct SoftmaxBackwardParams;
-struct NormParams;
-struct NormBackwardParams;
-struct RotaryParams;
-struct CacheWriteParams;
-struct ActivationParams;
-struct LinearParams;
-struct RopeAndCacheParams;
-struct AttentionParams;
-struct SampleParams;
-
-[[noreturn]] void RefuseMissingKernel(const Context& context);
-
-// One that a back end leaves out is null, and calling it gives "unsupported".
-template <class Params>
-class Kernel {
- public:
-  using Function = void (*)(const Context&, const Params&);
-
-  constexpr Kernel() = default;
-  constexpr Kernel(Function function) : function_(function) {}
-
-  void operator()(const Context& context, const Params& params) const {
-    if (function_ == nullptr) RefuseMissingKernel(context);
-    function_(context, params);
-  }
-
- private:
-  Function function_ = nullptr;
-};
-
 struct Backend {
+  using Kernel = void (*)(const Context&, const void* params);
+
   int32_t (*count_devices)();  // Refuses, with the reason, rather than return 0.
   void (*synchronize)(const Context&);
-  Kernel<SoftmaxParams> softmax;
-  Kernel<SoftmaxBackwardParams> softmax_backward;
-  Kernel<NormParams> norm;
-  Kernel<NormBackwardParams> norm_backward;
-  Kernel<RotaryParams> rotary_embedding;
-  Kernel<CacheWriteParams> reshape_and_cache_flash;
-  Kernel<NormParams> fused_add_rms_norm;
-  Kernel<ActivationParams> activation;
-  Kernel<LinearParams> linear;
-  Kernel<RopeAndCacheParams> rope_and_cache;
-  Kernel<AttentionParams> paged_attention;
-  Kernel<SampleParams> sample;
+  Kernel (*find_kernel)(const std::type_info& params);  // Null if it has none.
 };
 
+namespace cpu {
+
+// Each operator's cpu.cc defines its own, with FERRULE_CPU_KERNEL.
+template <class Params>
+void RunKernel(const Context& context, const Params& params);
+
+}  // namespace cpu
 }  // namespace ferrule
 
 // All that a device back end's module exports.

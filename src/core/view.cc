@@ -62,6 +62,10 @@ void ReadMemory(const ferrule_tensor& tensor, View& view) {
   }
 }
 
+bool HasShape(const View& view, std::span<const int64_t> shape) {
+  return !view.present || std::ranges::equal(view.dims(), shape);
+}
+
 }  // namespace
 
 View OptionalView(const char* name, const ferrule_tensor* tensor) {
@@ -107,14 +111,11 @@ void RequireSameType(const View& view, const View& model) {
 }
 
 void RequireSameShape(const View& view, const View& model) {
-  if (view.present && !std::ranges::equal(view.dims(), model.dims())) {
-    RefuseShape(view, Listed{model.dims()}, " like ", model.name);
-  }
+  if (!HasShape(view, model.dims())) RefuseShape(view, Listed{model.dims()}, " like ", model.name);
 }
 
 void RequireShape(const View& view, std::span<const int64_t> shape, const char* why) {
-  if (view.present && !std::ranges::equal(view.dims(), shape))
-    RefuseShape(view, Listed{shape}, why);
+  if (!HasShape(view, shape)) RefuseShape(view, Listed{shape}, why);
 }
 
 void RequireRank(const View& view, int rank, const char* axes) {

@@ -1,6 +1,5 @@
 #include "ops/dispatch.h"
 
-#include "backends/cpu/kernels.h"
 #include "backends/modules.h"
 
 namespace ferrule {
@@ -13,13 +12,18 @@ Context ReadContext(const ferrule_context* context) {
   return result;
 }
 
-void RefuseMissingKernel(const Context& context) {
-  Refuse(FERRULE_UNSUPPORTED, "the ", BackendName(context.backend),
-         " back end does not have this operator");
+const Backend& FindBackend(const Context& context) {
+  static constexpr Backend kCpu = {[] { return 1; }, [](const Context&) {}};
+  return context.backend == FERRULE_BACKEND_CPU ? kCpu : LoadModule(context.backend);
 }
 
-const Backend& FindBackend(const Context& context) {
-  return context.backend == FERRULE_BACKEND_CPU ? cpu::kBackend : LoadModule(context.backend);
+void RunOnDevice(const Context& context, const std::type_info& type, const void* params) {
+  const Backend::Kernel kernel = LoadModule(context.backend).find_kernel(type);
+  if (kernel == nullptr) {
+    Refuse(FERRULE_UNSUPPORTED, "the ", BackendName(context.backend),
+           " back end does not have this operator");
+  }
+  kernel(context, params);
 }
 
 }  // namespace ferrule

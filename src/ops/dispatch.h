@@ -35,14 +35,22 @@ Struct ReadSized(const char* name, const Struct* given) {
 Context ReadContext(const ferrule_context* context);
 const Backend& FindBackend(const Context& context);
 
+void RunOnDevice(const Context& context, const std::type_info& type, const void* params);
+
+template <class Params>
+void RunOnBackend(const Context& context, const Params& params) {
+  if (context.backend == FERRULE_BACKEND_CPU) return cpu::RunKernel(context, params);
+  RunOnDevice(context, typeid(Params), &params);
+}
+
 // The body of every operator's C entry point. `run` checks the arguments and calls one kernel.
 template <class Args>
 ferrule_status Dispatch(const char* name, const ferrule_context* given, const Args* args,
-                        void (*run)(const Backend&, const Context&, const Args&)) noexcept {
+                        void (*run)(const Context&, const Args&)) noexcept {
   return Guard(name, [&] {
     const Context context = ReadContext(given);
-    const Backend& backend = FindBackend(context);
-    run(backend, context, ReadSized("args", args));
+    FindBackend(context);  // One that is missing is refused even if there is no work.
+    run(context, ReadSized("args", args));
   });
 }
 

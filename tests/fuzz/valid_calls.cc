@@ -171,7 +171,7 @@ class Drafter : public Draft {
     if (!backward && Sometimes()) Output("probabilities", type_, shape);
     if (Sometimes()) Input("seed", FERRULE_I64, {});
     scalars["dropout_prob"] = choose_.Among({"0", "0.5", "1"});
-    Set("is_training", !choose_.OneIn(4));
+    Set("is_inference", choose_.OneIn(4));
   }
 
   // Returns the table's width.

@@ -42,6 +42,7 @@ struct Call {
     operator const ferrule_tensor*() const { return tensor; }
     operator const char*() const { return text; }
     operator double() const { return text != nullptr ? std::strtod(text, nullptr) : 0; }
+    operator float() const { return static_cast<float>(operator double()); }
     operator uint64_t() const { return text != nullptr ? std::strtoull(text, nullptr, 10) : 0; }
     operator int64_t() const { return static_cast<int64_t>(operator uint64_t()); }
     operator int32_t() const { return static_cast<int32_t>(operator uint64_t()); }

@@ -1,7 +1,7 @@
 // A back end that has no operator.
-#include "core/backend.h"
+#include "backends/listed_kernel.h"
 
 const ferrule::Backend* ferrule_backend_table() {
-  static const ferrule::Backend table = {};
+  static const ferrule::Backend table = {.find_kernel = ferrule::ListedKernel::Find};
   return &table;
 }

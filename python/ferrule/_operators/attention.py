@@ -5,6 +5,8 @@ from typing import Any, Literal
 from ferrule import _native
 from ferrule._operators import Tensor, TensorT, modules, traced
 
+__all__ = ["paged_attention", "reshape_and_cache_flash", "rope_and_cache", "rotary_embedding"]
+
 CacheType = Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
 

@@ -1,56 +1,11 @@
-"""The norms, the activations and linear."""
+"""The activations, linear and sample."""
 
 from typing import Literal
 
 from ferrule import _native
 from ferrule._operators import Tensor, TensorT, modules, traced
 
-
-def rms_norm(
-    x: TensorT, weight: Tensor | None = None, eps: float = 1e-6, *, out: TensorT | None = None
-) -> TensorT:
-    """Compute ``x / sqrt(mean(x * x, -1) + eps) * weight``.
-
-    Args:
-        x: ``[..., width]``; float32, float16 or bfloat16.
-        weight: ``[width]``, of any floating type. By default 1.
-        eps: 0 or more.
-        out: Where to write, of x's shape and type. It may be x.
-    """
-    compiler = modules.get("torch.compiler")
-    operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
-    result: TensorT = operators.rms_norm(x, weight, eps, out)
-    return result
-
-
-def layer_norm(
-    x: TensorT,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    *,
-    out: TensorT | None = None,
-) -> TensorT:
-    """Compute ``(x - mean(x, -1)) / sqrt(var(x, -1) + eps) * weight + bias``.
-
-    The variance is the biased one. The arguments are `rms_norm`'s, and bias is like weight.
-    """
-    compiler = modules.get("torch.compiler")
-    operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
-    result: TensorT = operators.layer_norm(x, weight, bias, eps, out)
-    return result
-
-
-def fused_add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
-) -> None:
-    """In place and in one pass: ``residual += x``, and then ``x = rms_norm(residual)``.
-
-    residual has x's shape and type. The other arguments are `rms_norm`'s.
-    """
-    compiler = modules.get("torch.compiler")
-    operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
-    operators.fused_add_rms_norm(x, residual, weight, eps)
+__all__ = ["gelu", "gelu_and_mul", "linear", "sample", "silu_and_mul"]
 
 
 def silu_and_mul(x: TensorT, *, out: TensorT | None = None) -> TensorT:
@@ -106,4 +61,38 @@ def linear(
     compiler = modules.get("torch.compiler")
     operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
     result: TensorT = operators.linear(x, weight, bias, out)
+    return result
+
+
+def sample(
+    logits: TensorT,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    *,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor = 0,
+    out: TensorT | None = None,
+) -> TensorT:
+    """Draw one token a row from ``softmax(logits / temperature)``, within top-k and then top-p.
+
+    Each setting is a number, or a tensor with one value or one a row. Of equal logits, the lower
+    index ranks first. A row with NaN, or with nothing finite, raises IndexError.
+
+    Args:
+        logits: ``[..., vocabulary]``; float32, float16 or bfloat16.
+        temperature: 0 takes the largest logit.
+        top_k: Keep this many tokens. 0 or -1 keeps all.
+        top_p: Of those, keep the fewest that have this share of their probability.
+        seed: With offset and the row's number, decides the draw. Given one a row, the row's number
+            plays no part. None draws a new one, as in `softmax_dropout`.
+        offset: Selects one of the seed's independent draws, such as by the step's number.
+        out: Where to write.
+
+    Returns:
+        ``out``, or a new int64 array of logits' kind, without its last axis.
+    """
+    compiler = modules.get("torch.compiler")
+    operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
+    result: TensorT = operators.sample(logits, temperature, top_k, top_p, seed, offset, out)
     return result

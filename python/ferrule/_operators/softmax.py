@@ -1,9 +1,18 @@
-"""The softmax family, and sampling from it."""
+"""The softmax family. Autograd needs no call to a `_backward` function: those are for engines."""
 
 from typing import Any
 
 from ferrule import _native
 from ferrule._operators import Tensor, TensorT, modules, traced
+
+__all__ = [
+    "causal_softmax",
+    "causal_softmax_backward",
+    "softmax",
+    "softmax_backward",
+    "softmax_dropout",
+    "softmax_dropout_backward",
+]
 
 
 def softmax(x: TensorT, dim: int = -1, *, dtype: Any = None, out: TensorT | None = None) -> TensorT:
@@ -82,40 +91,59 @@ def softmax_dropout(
     compiler = modules.get("torch.compiler")
     operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
     result: TensorT = operators.softmax_dropout(
-        input, dropout_prob, is_training, mask, bias, inplace, seed, offset, None
+        input, dropout_prob, is_training, mask, bias, inplace, seed, offset, None, None
     )
     return result
 
 
-def sample(
-    logits: TensorT,
-    temperature: float | Tensor = 1.0,
-    top_k: int | Tensor = 0,
-    top_p: float | Tensor = 1.0,
+def softmax_backward(
+    grad_out: Tensor, probabilities: TensorT, dim: int = -1, *, out: TensorT | None = None
+) -> TensorT:
+    """Return x's gradient, ``y * (g - sum(y * g, dim))``.
+
+    Args:
+        grad_out: g, the gradient of softmax's result, with that result's shape and type.
+        probabilities: y, the result itself.
+        dim: The axis of the forward call.
+        out: Where to write. It overlaps neither input.
+    """
+    result: TensorT = _native.softmax_backward(grad_out, probabilities, dim, out)
+    return result
+
+
+def causal_softmax_backward(
+    grad_out: Tensor, probabilities: TensorT, *, out: TensorT | None = None
+) -> TensorT:
+    """Like `softmax_backward` on the last axis. Hidden columns are not read, and get 0."""
+    result: TensorT = _native.causal_softmax_backward(grad_out, probabilities, out)
+    return result
+
+
+def softmax_dropout_backward(
+    grad_out: Tensor,
+    probabilities: TensorT,
+    dropout_prob: float,
+    is_training: bool = True,
     *,
     seed: int | Tensor | None = None,
     offset: int | Tensor = 0,
     out: TensorT | None = None,
+    grad_mask: Tensor | None = None,
+    grad_bias: Tensor | None = None,
 ) -> TensorT:
-    """Draw one token a row from ``softmax(logits / temperature)``, within top-k and then top-p.
-
-    Each setting is a number, or a tensor with one value or one a row. Of equal logits, the lower
-    index ranks first. A row with NaN, or with nothing finite, raises IndexError.
+    """Return the input's gradient, and write those of the mask and bias.
 
     Args:
-        logits: ``[..., vocabulary]``; float32, float16 or bfloat16.
-        temperature: 0 takes the largest logit.
-        top_k: Keep this many tokens. 0 or -1 keeps all.
-        top_p: Of those, keep the fewest that have this share of their probability.
-        seed: With offset and the row's number, decides the draw. Given one a row, the row's number
-            plays no part. None draws a new one, as in `softmax_dropout`.
-        offset: Selects one of the seed's independent draws, such as by the step's number.
-        out: Where to write.
-
-    Returns:
-        ``out``, or a new int64 array of logits' kind, without its last axis.
+        grad_out: The gradient of softmax_dropout's result.
+        probabilities: The softmax before dropout, which ``inplace=True`` leaves in the input.
+        dropout_prob: As in the forward call, like is_training, seed and offset. The mask is drawn
+            again from them, so with dropout a seed is required.
+        out: Where to write the input's gradient.
+        grad_mask: Receives the mask's gradient, summed over the axes that its shape broadcasts
+            along. Any floating type.
+        grad_bias: Likewise for the bias.
     """
-    compiler = modules.get("torch.compiler")
-    operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
-    result: TensorT = operators.sample(logits, temperature, top_k, top_p, seed, offset, out)
+    result: TensorT = _native.softmax_dropout_backward(
+        grad_out, probabilities, dropout_prob, is_training, seed, offset, out, grad_mask, grad_bias
+    )
     return result

@@ -7,97 +7,103 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
-from ferrule._torch import derivatives, in_place, ops
-from ferrule._torch.arguments import own_bits, refuse_gradient
-from ferrule._torch.inference import *  # noqa: F403
+from ferrule._torch.derivatives import from_result, of_norm
+from ferrule._torch.dropout import SoftmaxDropout, draw_seed
+from ferrule._torch.registry import Operator
 
-_NO_OUT = "out= cannot be differentiated"
-
-
-def softmax(x: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None) -> Any:
-    if out is not None:
-        refuse_gradient("softmax", _NO_OUT, x=x, out=out)
-        torch.ops.ferrule.softmax_out(x, dim, dtype, out)
-        return out
-    compiling = torch.compiler.is_compiling()
-    return (torch.ops.ferrule.softmax if compiling else derivatives.softmax)(x, dim, dtype)
+_OUT = "Tensor(a!) out"
+_SOFTMAX = f"Tensor x, SymInt dim, ScalarType? dtype, {_OUT}"
+_GRADIENT = "Tensor grad_out, Tensor result"
+_DROPOUT = "float dropout_prob, bool is_training"
+_BITS = "Tensor seed, Tensor offset"
+_NORM_GRADIENT = f"Tensor grad_out, Tensor x, Tensor? weight, float eps, {_OUT}"
+_CACHE_TYPE = "str kv_cache_dtype, Tensor? k_scale, Tensor? v_scale"
+_CACHE_WRITE = f"Tensor(c!) key_cache, Tensor(d!) value_cache, Tensor slot_mapping, {_CACHE_TYPE}"
 
 
-def causal_softmax(x: Tensor, out: Tensor | None) -> Any:
-    if out is not None:
-        refuse_gradient("causal_softmax", _NO_OUT, x=x, out=out)
-        torch.ops.ferrule.causal_softmax_out(x, out)
-        return out
-    compiling = torch.compiler.is_compiling()
-    return (torch.ops.ferrule.causal_softmax if compiling else derivatives.causal_softmax)(x)
+def _of_type(x: Tensor, _dim: int, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
 
 
-def _norm(name: str, x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor | None) -> Any:
-    arguments = (x, weight, bias, eps, name == "layer_norm")
-    if out is not None:
-        refuse_gradient(name, _NO_OUT, x=x, weight=weight, bias=bias, out=out)
-        torch.ops.ferrule.norm_out(*arguments, out)
-        return out
-    if torch.compiler.is_compiling():
-        return torch.ops.ferrule.norm(*arguments)
-    if weight is not None and not isinstance(weight, Tensor):  # Autograd can keep only tensors.
-        arguments = (x, from_dlpack(weight), *arguments[2:])
-    return derivatives.norm(*arguments)
+def _with_last_axis(model: Tensor, length: int) -> Tensor:
+    return model.new_empty((*model.shape[:-1], length))
 
 
-def rms_norm(x: Tensor, weight: Any, eps: float, out: Tensor | None) -> Any:
-    return _norm("rms_norm", x, weight, None, eps, out)
+def _halved(x: Tensor, *_: Any) -> Tensor:
+    return _with_last_axis(x, x.shape[-1] // 2)
 
 
-def layer_norm(x: Tensor, weight: Any, bias: Any, eps: float, out: Tensor | None) -> Any:
-    return _norm("layer_norm", x, weight, bias, eps, out)
+softmax = from_result(Operator("softmax", _SOFTMAX, _of_type))
+Operator("softmax_backward", f"{_GRADIENT}, SymInt dim, {_OUT}")
+causal_softmax = from_result(Operator("causal_softmax", f"Tensor x, {_OUT}"))
+Operator("causal_softmax_backward", f"{_GRADIENT}, {_OUT}")
+softmax_dropout = SoftmaxDropout(
+    f"Tensor input, {_DROPOUT}, Tensor? mask, Tensor? bias, bool inplace, {_BITS}, "
+    f"Tensor(b!)? probabilities, {_OUT}"
+)
+Operator(
+    "softmax_dropout_backward",
+    f"{_GRADIENT}, {_DROPOUT}, {_BITS}, {_OUT}, Tensor(b!)? grad_mask, Tensor(c!)? grad_bias",
+)
+
+rms_norm = of_norm(Operator("rms_norm", f"Tensor x, Tensor? weight, float eps, {_OUT}"))
+Operator("rms_norm_backward", f"{_NORM_GRADIENT}, Tensor(b!)? grad_weight")
+layer_norm = of_norm(
+    Operator("layer_norm", f"Tensor x, Tensor? weight, Tensor? bias, float eps, {_OUT}")
+)
+Operator("layer_norm_backward", f"{_NORM_GRADIENT}, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias")
+fused_add_rms_norm = Operator(
+    "fused_add_rms_norm", "Tensor(a!) x, Tensor(b!) residual, Tensor? weight, float eps"
+)
+
+silu_and_mul = Operator("silu_and_mul", f"Tensor x, {_OUT}", _halved)
+gelu_and_mul = Operator("gelu_and_mul", f"Tensor x, str approximate, {_OUT}", _halved)
+gelu = Operator("gelu", f"Tensor x, str approximate, {_OUT}")
+linear = Operator(
+    "linear",
+    f"Tensor x, Tensor weight, Tensor? bias, {_OUT}",
+    lambda x, weight, *_: _with_last_axis(x, weight.shape[0]),
+)
+
+rotary_embedding = Operator(
+    "rotary_embedding",
+    "Tensor positions, Tensor(a!) query, Tensor(b!)? key, SymInt head_size, Tensor cos_sin_cache, "
+    "bool is_neox, SymInt rope_dim_offset, bool inverse",
+)
+reshape_and_cache_flash = Operator(
+    "reshape_and_cache_flash", f"Tensor key, Tensor value, {_CACHE_WRITE}"
+)
+rope_and_cache = Operator(
+    "rope_and_cache",
+    "Tensor positions, Tensor(a!) query, Tensor(b!) key, Tensor value, Tensor cos_sin_cache, "
+    f"bool is_neox, {_CACHE_WRITE}",
+)
+_attention = Operator(
+    "paged_attention",
+    "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, "
+    "Tensor? cu_seqlens_q, float? scale, bool causal, SymInt? window, float? softcap, "
+    f"Tensor? alibi_slopes, {_CACHE_TYPE}, bool return_lse, {_OUT}, Tensor(b!)? lse",
+    lambda query, _keys, values, *_: _with_last_axis(query, values.shape[-1]),
+)
+_sample = Operator(
+    "sample",
+    f"Tensor logits, Tensor temperature, Tensor top_k, Tensor top_p, {_BITS}, {_OUT}",
+    lambda logits, *_: logits.new_empty(logits.shape[:-1], dtype=torch.int64),
+)
 
 
-def can_overwrite(input: Tensor) -> bool:
-    """What the binding decides for an eager call, in terms that can be traced."""
-    if any(n > 1 and stride == 0 for n, stride in zip(input.shape, input.stride(), strict=True)):
-        return False
-    if not input.requires_grad:
-        return True
-    base = input if input._base is None else input._base
-    return not base.is_leaf and bool(torch.ops.ferrule.one_if_writable(input).numel())
+def paged_attention(query: Tensor, *rest: Any) -> Any:
+    *settings, return_lse, out, _ = rest
+    lse = query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
+    out = _attention(query, *settings, return_lse, out, lse)
+    return (out, lse) if return_lse else out
 
 
-def softmax_dropout(
-    input: Tensor,
-    dropout_prob: float,
-    is_training: bool,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    inplace: bool,
-    seed: Any,
-    offset: Any,
-    _probabilities: None = None,
-) -> Any:
-    compiling = torch.compiler.is_compiling()
-    drops = ops.drops(dropout_prob, is_training)
-    if not drops or dropout_prob == 1:
-        seed = offset = None
-    else:
-        offset = None if isinstance(offset, int) and offset == 0 else own_bits(input, offset)
-        if seed is not None:
-            seed = own_bits(input, seed)
-        elif compiling:
-            seed = torch.randint(2**63 - 1, (), device=input.device)
-        elif input.numel() > 0:  # The same draw as a call that is not recorded makes.
-            seed = input.new_empty((), dtype=torch.int64).random_()
-    arguments = (input, mask, bias, dropout_prob, is_training, seed, offset)
-    if not compiling:
-        return (
-            in_place.softmax_dropout(*arguments)
-            if inplace and in_place.autograd_allows(input)
-            else derivatives.softmax_dropout(*arguments)[0]
+def sample(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, seed: Any, *rest: Any) -> Any:
+    if seed is None:
+        greedy = (not isinstance(temperature, Tensor) and temperature == 0) or (
+            not isinstance(top_k, Tensor) and top_k == 1
         )
-
-    result, probabilities = torch.ops.ferrule.softmax_dropout(*arguments)
-    if inplace and can_overwrite(input):
-        input.copy_(probabilities if drops else result)
-        return result if drops else input
-    return result
+        seed = 0 if greedy else draw_seed(logits)
+    return _sample(logits, temperature, top_k, top_p, seed, *rest)

@@ -1,135 +1,94 @@
-"""Each operator's derivative, written once for the registered operator and for eager calls."""
+"""Derivatives, each written once for traced code and for eager calls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
+from ferrule import _native
 from ferrule._errors import UnsupportedError
-from ferrule._torch import ops
+from ferrule._torch.registry import OPERATORS, Operator, library, like_first, register
 
 Gradients = tuple[Tensor | None, ...]
+Function = Callable[..., Any]
 
 
 def differentiate(
-    operator: ops.Operator[..., Any],
-    save: Callable[..., None],
-    backward: Callable[..., Gradients],
-) -> Callable[..., Any]:
-    """Register the derivative, and return a way to the same that skips PyTorch's dispatcher."""
-    operator.registered.register_autograd(backward, setup_context=save)
+    name: str, schema: str, run: Function, fake: Function, save: Function, backward: Function
+) -> tuple[Function, Function]:
+    """Return the registered operator, and a way to the same that skips PyTorch's dispatcher."""
+    registered = register(f"{name}_with_gradient", schema, run, fake)
+    torch.library.register_autograd(registered, backward, setup_context=save, lib=library)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = operator.function(*inputs)
+        output = run(*inputs)
         save(ctx, inputs, output)
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    name = "Ferrule" + operator.function.__name__.title().replace("_", "")
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    return function.apply  # type: ignore[no-any-return]
+    title = "Ferrule" + name.title().replace("_", "")
+    function: Any = type(title, (torch.autograd.Function,), methods)
+    # Function's own `apply` only adds checks for torch.func, whose tensors the binding refuses.
+    return registered, super(torch.autograd.Function, function).apply
 
 
-def refuse_second_derivative(name: str) -> None:
+def backward_kernel(name: str, grad_out: Tensor) -> tuple[Function, Function]:
+    """Return an operator's backward kernel, and an `empty_like` to go with it."""
     # At once: an error left in the graph would be missed when the incoming gradient is a constant.
     if torch.is_grad_enabled():
         raise UnsupportedError(
             f"{name}: create_graph=True needs a second derivative, and it has none"
         )
+    if type(grad_out) is Tensor and not torch.compiler.is_compiling():
+        return getattr(_native, f"{name}_backward"), _native.empty_like
+    return OPERATORS[f"{name}_backward"], like_first
 
 
-def _save_softmax(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.dim = inputs[1]
-    ctx.save_for_backward(output)
-
-
-def _softmax_backward(ctx: Any, grad_out: Tensor) -> Gradients:
-    refuse_second_derivative("softmax")
-    return ops.softmax_backward(grad_out, ctx.saved_tensors[0], ctx.dim), None, None
-
-
-def _save_causal_softmax(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(output)
-
-
-def _causal_softmax_backward(ctx: Any, grad_out: Tensor) -> Gradients:
-    refuse_second_derivative("causal_softmax")
-    return (ops.causal_softmax_backward(grad_out, ctx.saved_tensors[0]),)
-
-
-def save_softmax_dropout(
-    ctx: Any,
-    probabilities: Tensor,
-    addends: Sequence[Any],
-    dropout_prob: float = 0,
-    seed: Tensor | None = None,
-    offset: Tensor | None = None,
-) -> None:
-    """For a function whose first three inputs are the input, mask and bias."""
-    ctx.addends = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in addends]
-    ctx.dropout_prob = dropout_prob
-    ctx.save_for_backward(probabilities, seed, offset)
-
-
-def softmax_dropout_gradients(ctx: Any, grad_out: Tensor, dropout_prob: float) -> Gradients:
-    """Return the gradients of the input, mask and bias."""
-    refuse_second_derivative("softmax_dropout")
-    probabilities, seed, offset = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[:3]
-    # An addend that is not broadcast has the input's own gradient.
-    like_input = (probabilities.shape, probabilities.dtype)
-    summed = [w and addend != like_input for w, addend in zip(wanted[1:], ctx.addends, strict=True)]
-    mask, bias = (a if own else (None, None) for own, a in zip(summed, ctx.addends, strict=True))
-    wants_input = sum(wanted) > sum(summed)
-    gradients = ops.softmax_dropout_backward(
-        grad_out, probabilities, dropout_prob, seed, offset, wants_input, *mask, *bias
+def _with_derivative(operator: Operator, save: Function, backward: Function) -> Operator:
+    kernel = getattr(_native, operator.name)
+    inputs = operator.parameters.rpartition(", ")[0]
+    operator.with_gradient, operator.record = differentiate(
+        operator.name,
+        f"({inputs}) -> Tensor",
+        lambda *given: kernel(*given, None),
+        operator.blank,
+        save,
+        backward,
     )
-    return tuple(
-        (gradient if own else gradients[0]) if wants else None
-        for gradient, own, wants in zip(gradients, [True, *summed], wanted, strict=True)
-    )
+    return operator
 
 
-def _save_both_outputs(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    _, mask, bias, dropout_prob, is_training, seed, offset = inputs
-    ctx.set_materialize_grads(False)
-    if ops.drops(dropout_prob, is_training):
-        save_softmax_dropout(ctx, output[1], (mask, bias), dropout_prob, seed, offset)
-    else:
-        ctx.mark_non_differentiable(output[1])
-        save_softmax_dropout(ctx, output[0], (mask, bias))
+def from_result(operator: Operator) -> Operator:
+    """For one whose backward kernel takes the gradient, the result and any axis."""
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.settings = inputs[1:]
+        ctx.save_for_backward(output)
+
+    def backward(ctx: Any, grad_out: Tensor) -> Gradients:
+        kernel, _ = backward_kernel(operator.name, grad_out)
+        gradient = kernel(grad_out, *ctx.saved_tensors, *ctx.settings[:1], None)
+        return gradient, *[None] * len(ctx.settings)
+
+    return _with_derivative(operator, save, backward)
 
 
-def _both_outputs_backward(
-    ctx: Any, grad_out: Tensor | None, grad_probabilities: Tensor | None
-) -> Gradients:
-    total: Gradients = (None,) * 3
-    for grad, dropout_prob in [(grad_out, ctx.dropout_prob), (grad_probabilities, 0.0)]:
-        if grad is not None:
-            part = softmax_dropout_gradients(ctx, grad, dropout_prob)
-            total = tuple(
-                b if a is None or b is None else a + b for a, b in zip(total, part, strict=True)
-            )
-    return (*total, None, None, None, None)
+def of_norm(operator: Operator) -> Operator:
+    """For one that takes x, a weight, perhaps a bias, and eps."""
 
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        *arrays, ctx.eps = inputs
+        ctx.save_for_backward(
+            *[a if a is None or isinstance(a, Tensor) else from_dlpack(a) for a in arrays]
+        )
 
-def _save_norm(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, weight, bias, ctx.eps, ctx.centres = inputs
-    ctx.dtypes = [None if parameter is None else parameter.dtype for parameter in (weight, bias)]
-    ctx.save_for_backward(x, weight)
+    def backward(ctx: Any, grad_out: Tensor) -> Gradients:
+        kernel, empty_like = backward_kernel(operator.name, grad_out)
+        x, *parameters = ctx.saved_tensors
+        wanted = zip(parameters, ctx.needs_input_grad[1:], strict=False)
+        gradients = [empty_like(parameter) if wants else None for parameter, wants in wanted]
+        return kernel(grad_out, x, parameters[0], ctx.eps, None, *gradients), *gradients, None
 
-
-def _norm_backward(ctx: Any, grad_out: Tensor) -> Gradients:
-    refuse_second_derivative("layer_norm" if ctx.centres else "rms_norm")
-    wanted = ctx.needs_input_grad[:3]
-    weight, bias = (t if wants else None for t, wants in zip(ctx.dtypes, wanted[1:], strict=True))
-    x, values = ctx.saved_tensors
-    gradients = ops.norm_backward(grad_out, x, values, ctx.eps, ctx.centres, weight, bias)
-    return (*(g if wants else None for g, wants in zip(gradients, wanted, strict=True)), None, None)
-
-
-norm = differentiate(ops.norm, _save_norm, _norm_backward)
-softmax = differentiate(ops.softmax, _save_softmax, _softmax_backward)
-causal_softmax = differentiate(ops.causal_softmax, _save_causal_softmax, _causal_softmax_backward)
-softmax_dropout = differentiate(ops.softmax_dropout, _save_both_outputs, _both_outputs_backward)
+    return _with_derivative(operator, save, backward)

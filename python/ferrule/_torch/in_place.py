@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ferrule import _native
-from ferrule._torch import ops
-from ferrule._torch.derivatives import Gradients, save_softmax_dropout, softmax_dropout_gradients
+from ferrule._torch.derivatives import Gradients
+from ferrule._torch.dropout_derivative import drops, gradients, or_zero, save
+from ferrule._torch.registry import library
 
 
 class _BeforeOverwriting(torch.autograd.Function):
@@ -34,24 +35,24 @@ class _Probabilities(torch.autograd.Function):
     ) -> Tensor:
         kernel()
         ctx.mark_dirty(input)
-        save_softmax_dropout(ctx, input, (mask, bias))
+        save(ctx, input, (mask, bias))
         return input
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return (*softmax_dropout_gradients(ctx, grad, 0.0), None)
+        return (*gradients(ctx, grad, 0.0), None)
 
 
 class _Dropped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _input: Any, mask: Any, bias: Any, done: tuple[Any, ...]) -> Any:
         result, probabilities, *dropout = done
-        save_softmax_dropout(ctx, probabilities, (mask, bias), *dropout)
+        save(ctx, probabilities, (mask, bias), *dropout)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return (*softmax_dropout_gradients(ctx, grad, ctx.dropout_prob), None)
+        return (*gradients(ctx, grad, ctx.dropout_prob), None)
 
 
 def autograd_allows(input: Tensor) -> bool:
@@ -64,13 +65,22 @@ def autograd_allows(input: Tensor) -> bool:
 
 
 # The same question for torch.compile, which can trace only an answer that is a tensor's size.
-_library = torch.library.Library("ferrule", "FRAGMENT")
-_library.define("one_if_writable(Tensor input) -> Tensor")
-_library.impl(
+library.define("one_if_writable(Tensor input) -> Tensor")
+library.impl(
     "one_if_writable",
     lambda input: input.new_empty(int(autograd_allows(input))),
     "CompositeImplicitAutograd",
 )
+
+
+def can_overwrite(input: Tensor) -> bool:
+    """What the binding decides for an eager call, in terms that can be traced."""
+    if any(n > 1 and stride == 0 for n, stride in zip(input.shape, input.stride(), strict=True)):
+        return False
+    if not input.requires_grad:
+        return True
+    base = input if input._base is None else input._base
+    return not base.is_leaf and bool(torch.ops.ferrule.one_if_writable(input).numel())
 
 
 def softmax_dropout(
@@ -85,10 +95,10 @@ def softmax_dropout(
     results = []
 
     def kernel() -> None:
-        settings = (dropout_prob, is_training, mask, bias, True, *ops.bits_or_zero(seed, offset))
-        results.append(_native.softmax_dropout(input, *settings, None))
+        settings = (dropout_prob, is_training, mask, bias, True, *or_zero(seed, offset))
+        results.append(_native.softmax_dropout(input, *settings, None, None))
 
-    if not ops.drops(dropout_prob, is_training):
+    if not drops(dropout_prob, is_training):
         return _Probabilities.apply(input, mask, bias, kernel)
     before = _BeforeOverwriting.apply(input) if input.requires_grad else None
     _Probabilities.apply(input, mask, bias, kernel)

@@ -1,17 +1,10 @@
 // The function table that libferrule loads.
 #include "backends/gpu/index_flag.h"
-#include "backends/gpu/kernels.h"
 #include "backends/gpu/runtime.h"
+#include "backends/listed_kernel.h"
 
 namespace ferrule::gpu {
 namespace {
-
-template <auto kLaunch, class Params>
-void OnDevice(const Context& context, const Params& params) {
-  const DeviceScope scope(context);
-  IndexFlag(context).Report();
-  kLaunch(context, params);
-}
 
 void Synchronize(const Context& context) {
   const DeviceScope scope(context);
@@ -24,19 +17,6 @@ void Synchronize(const Context& context) {
 
 const ferrule::Backend* ferrule_backend_table() {
   using namespace ferrule::gpu;
-  static const ferrule::Backend table = {CountDevices,
-                                         Synchronize,
-                                         OnDevice<Softmax>,
-                                         OnDevice<SoftmaxBackward>,
-                                         OnDevice<Norm>,
-                                         OnDevice<NormBackward>,
-                                         OnDevice<RotaryEmbedding>,
-                                         OnDevice<ReshapeAndCacheFlash>,
-                                         OnDevice<Norm>,
-                                         OnDevice<Activation>,
-                                         OnDevice<Linear>,
-                                         OnDevice<RopeAndCache>,
-                                         OnDevice<PagedAttention>,
-                                         OnDevice<Sample>};
+  static const ferrule::Backend table = {CountDevices, Synchronize, ferrule::ListedKernel::Find};
   return &table;
 }

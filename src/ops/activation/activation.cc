@@ -20,7 +20,7 @@ Function ParseApproximate(const char* given) {
   Refuse(FERRULE_INVALID_ARGUMENT, "approximate is '", name, "', expected 'none' or 'tanh'");
 }
 
-void Activate(const Backend& backend, const Context& context, const ferrule_tensor* given_x,
+void Activate(const Context& context, const ferrule_tensor* given_x,
               const ferrule_tensor* given_out, Function function, bool gated) {
   const View x = RequiredView("x", given_x);
   const View out = RequiredView("out", given_out);
@@ -46,21 +46,19 @@ void Activate(const Backend& backend, const Context& context, const ferrule_tens
                             stride(kUp)};
   }
   for (int axis = 1; axis < all.rank; ++axis) params.rows.AddOuter(all.axes[axis]);
-  backend.activation(context, params);
+  RunOnBackend(context, params);
 }
 
-void SiluAndMul(const Backend& backend, const Context& context,
-                const ferrule_silu_and_mul_args& args) {
-  Activate(backend, context, args.x, args.out, Function::kSilu, /*gated=*/true);
+void SiluAndMul(const Context& context, const ferrule_silu_and_mul_args& args) {
+  Activate(context, args.x, args.out, Function::kSilu, /*gated=*/true);
 }
 
-void GeluAndMul(const Backend& backend, const Context& context,
-                const ferrule_gelu_and_mul_args& args) {
-  Activate(backend, context, args.x, args.out, ParseApproximate(args.approximate), /*gated=*/true);
+void GeluAndMul(const Context& context, const ferrule_gelu_and_mul_args& args) {
+  Activate(context, args.x, args.out, ParseApproximate(args.approximate), /*gated=*/true);
 }
 
-void Gelu(const Backend& backend, const Context& context, const ferrule_gelu_args& args) {
-  Activate(backend, context, args.x, args.out, ParseApproximate(args.approximate), /*gated=*/false);
+void Gelu(const Context& context, const ferrule_gelu_args& args) {
+  Activate(context, args.x, args.out, ParseApproximate(args.approximate), /*gated=*/false);
 }
 
 }  // namespace

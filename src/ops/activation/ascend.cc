@@ -7,7 +7,7 @@
 #include <numbers>
 #include <optional>
 
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "ops/activation/activation.h"
 #include "ops/activation/gelu.h"
@@ -83,5 +83,7 @@ void Activation(Plan& plan, const ActivationParams& params) {
   }
   last ? MultiplyInto(plan, out, Multiply(plan, x, body), *last) : MultiplyInto(plan, out, x, body);
 }
+
+const Offered<ActivationParams, Activation> kOffered;
 
 }  // namespace ferrule::ascend

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "backends/cpu/copy.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/row_blocks.h"
 #include "ops/activation/activation.h"
@@ -139,13 +139,5 @@ void Activation(const Context& context, const ActivationParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(Activation);
-
-void Activation(const Context& context, const ActivationParams& params) {
-  HWY_DYNAMIC_DISPATCH(Activation)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(Activation, ActivationParams)
 #endif

@@ -1,7 +1,7 @@
 // A thread takes one pack from each half of a row. cpu_functions-inl.h explains the arithmetic.
 #include "backends/gpu/divisor.h"
 #include "backends/gpu/fragment.h"
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "backends/gpu/runtime.h"
 #include "ops/activation/activation.h"
 #include "ops/activation/gelu.h"
@@ -90,5 +90,7 @@ void Activation(const Context& context, const ActivationParams& params) {
     }
   });
 }
+
+const Offered<ActivationParams, Activation> kOffered;
 
 }  // namespace ferrule::gpu

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "ops/linear/linear.h"
 
@@ -45,5 +45,7 @@ void Linear(Plan& plan, const LinearParams& params) {
   }
   Deliver(plan, out, result);
 }
+
+const Offered<LinearParams, Linear> kOffered;
 
 }  // namespace ferrule::ascend

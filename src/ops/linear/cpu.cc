@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/parallel.h"
 #include "ops/linear/linear.h"
 
@@ -375,13 +375,5 @@ void Linear(const Context& context, const LinearParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(Linear);
-
-void Linear(const Context& context, const LinearParams& params) {
-  HWY_DYNAMIC_DISPATCH(Linear)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(Linear, LinearParams)
 #endif

@@ -7,7 +7,7 @@
 #include "backends/gpu/blas.h"
 #include "backends/gpu/divisor.h"
 #include "backends/gpu/fragment.h"
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "core/error.h"
 #include "ops/linear/linear.h"
 
@@ -154,5 +154,7 @@ void Linear(const Context& context, const LinearParams& params) {
                  sums.ForBlas(), has_bias});
   if (sums.is_copy()) Copy(context, sums.matrix(), out);
 }
+
+const Offered<LinearParams, Linear> kOffered;
 
 }  // namespace ferrule::gpu

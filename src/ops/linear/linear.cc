@@ -7,7 +7,7 @@
 namespace ferrule {
 namespace {
 
-void Linear(const Backend& backend, const Context& context, const ferrule_linear_args& args) {
+void Linear(const Context& context, const ferrule_linear_args& args) {
   const View x = RequiredView("x", args.x);
   const View weight = RequiredView("weight", args.weight);
   const View bias = OptionalView("bias", args.bias);
@@ -26,14 +26,14 @@ void Linear(const Backend& backend, const Context& context, const ferrule_linear
   RequireShape(out, WithLastAxis(x, columns).dims());
   RequireOwnMemory(out, {&x, &weight, &bias});
   if (out.elements == 0) return;
-  backend.linear(context, {.x = AlongRow(x),
-                           .out = AlongRow(out),
-                           .rows = OuterAxes(std::array{&x, &out}, last),
-                           .weight = AlongRow(weight),
-                           .weight_row_stride = weight.strides[0],
-                           .bias = AlongRow(bias),
-                           .columns = columns,
-                           .depth = x.shape[last]});
+  RunOnBackend(context, LinearParams{.x = AlongRow(x),
+                                     .out = AlongRow(out),
+                                     .rows = OuterAxes(std::array{&x, &out}, last),
+                                     .weight = AlongRow(weight),
+                                     .weight_row_stride = weight.strides[0],
+                                     .bias = AlongRow(bias),
+                                     .columns = columns,
+                                     .depth = x.shape[last]});
 }
 
 }  // namespace

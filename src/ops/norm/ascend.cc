@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "backends/ascend/row_sums.h"
 #include "core/error.h"
@@ -83,19 +83,17 @@ Tensor Normalise(Plan& plan, const NormParams& params, const Tensor& x, Optional
 }  // namespace
 
 void Norm(Plan& plan, const NormParams& params) {
+  // Not AddRmsNorm, which rounds each row to 16 bits before the weight multiplies it.
+  if (params.adds) {
+    const Tensor residual = RowsOf(params, kX, "residual");
+    Copy(plan, residual, Add(plan, residual, RowsOf(params, kOut, "x")));
+  }
   const Tensor x = Condition(plan, params).x;
   const Tensor out = RowsOf(params, kOut, "out");
   const Tensor result = Staging(plan, out, x.dtype, x);
   Normalise(plan, params, x, Columns(params, params.weight, "weight"),
             Columns(params, params.bias, "bias"), result);
   Deliver(plan, out, result);
-}
-
-// Not AddRmsNorm, which rounds each row to 16 bits before the weight multiplies it.
-void FusedAddRmsNorm(Plan& plan, const NormParams& params) {
-  const Tensor residual = RowsOf(params, kX, "residual");
-  Copy(plan, residual, Add(plan, residual, RowsOf(params, kOut, "x")));
-  Norm(plan, params);
 }
 
 // Composed, since the vendor's RmsNormGrad does not give the same bits on every run.
@@ -128,5 +126,8 @@ void NormBackward(Plan& plan, const NormBackwardParams& params) {
   if (norm.centres) dx = Add(plan, dx, RowSums(plan, h), -norm.share);
   MultiplyInto(plan, RowsOf(norm, kOut, "out"), dx, gains);
 }
+
+const Offered<NormParams, Norm> kForward;
+const Offered<NormBackwardParams, NormBackward> kBackward;
 
 }  // namespace ferrule::ascend

@@ -2,7 +2,7 @@
 // They are then written a few at a time, which share each load of the weight and of its gradient.
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/row_sums.h"
 #include "ops/norm/norm.h"
 
@@ -242,18 +242,6 @@ void NormBackward(const Context& context, const NormBackwardParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(Norm);
-HWY_EXPORT(NormBackward);
-
-void Norm(const Context& context, const NormParams& params) {
-  HWY_DYNAMIC_DISPATCH(Norm)(context, params);
-}
-
-void NormBackward(const Context& context, const NormBackwardParams& params) {
-  HWY_DYNAMIC_DISPATCH(NormBackward)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(Norm, NormParams)
+FERRULE_CPU_KERNEL(NormBackward, NormBackwardParams)
 #endif

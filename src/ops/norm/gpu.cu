@@ -4,7 +4,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "backends/gpu/row_sums.h"
 #include "ops/norm/norm.h"
 
@@ -293,5 +293,8 @@ void NormBackward(const Context& context, const NormBackwardParams& params) {
   WithDataType(params.norm.operands[NormParams::kX].dtype,
                [&](auto type) { Backward<decltype(type)>(context, params); });
 }
+
+const Offered<NormParams, Norm> kForward;
+const Offered<NormBackwardParams, NormBackward> kBackward;
 
 }  // namespace ferrule::gpu

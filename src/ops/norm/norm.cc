@@ -58,8 +58,8 @@ NormParams Describe(const Views& views, const View& weight, double eps, bool cen
 }
 
 template <class Args>
-void Forward(const Backend& backend, const Context& context, const Args& args,
-             const ferrule_tensor* bias_tensor, bool centres) {
+void Forward(const Context& context, const Args& args, const ferrule_tensor* bias_tensor,
+             bool centres) {
   const View x = ReadX(args.x);
   const View weight = ReadPerColumn("weight", args.weight, x);
   const View bias = ReadPerColumn("bias", bias_tensor, x);
@@ -67,7 +67,7 @@ void Forward(const Backend& backend, const Context& context, const Args& args,
   RequireOwnMemory(out, {&weight, &bias}, &x);
   NormParams params = Describe({&x, &out}, weight, args.eps, centres);
   params.bias = AlongRow(bias);
-  if (x.elements > 0) backend.norm(context, params);
+  if (x.elements > 0) RunOnBackend(context, params);
 }
 
 NormBackwardParams::Sums SumOfEveryRow(const NormParams& params, const View& target) {
@@ -81,8 +81,8 @@ NormBackwardParams::Sums SumOfEveryRow(const NormParams& params, const View& tar
 }
 
 template <class Args>
-void Backward(const Backend& backend, const Context& context, const Args& args,
-              const ferrule_tensor* grad_bias_tensor, bool centres) {
+void Backward(const Context& context, const Args& args, const ferrule_tensor* grad_bias_tensor,
+              bool centres) {
   const View x = ReadX(args.x);
   const View grad_out = ReadLikeX("grad_out", args.grad_out, x);
   const View weight = ReadPerColumn("weight", args.weight, x);
@@ -94,16 +94,15 @@ void Backward(const Backend& backend, const Context& context, const Args& args,
   RequireOwnMemory(grad_bias, {&x, &grad_out, &weight});
   const NormParams params = Describe({&x, &out, &grad_out}, weight, args.eps, centres);
   if (x.elements + grad_weight.elements + grad_bias.elements == 0) return;
-  backend.norm_backward(
-      context, {params, SumOfEveryRow(params, grad_weight), SumOfEveryRow(params, grad_bias)});
+  RunOnBackend(context, NormBackwardParams{params, SumOfEveryRow(params, grad_weight),
+                                           SumOfEveryRow(params, grad_bias)});
 }
 
-void RmsNorm(const Backend& backend, const Context& context, const ferrule_rms_norm_args& args) {
-  Forward(backend, context, args, nullptr, /*centres=*/false);
+void RmsNorm(const Context& context, const ferrule_rms_norm_args& args) {
+  Forward(context, args, nullptr, /*centres=*/false);
 }
 
-void FusedAddRmsNorm(const Backend& backend, const Context& context,
-                     const ferrule_fused_add_rms_norm_args& args) {
+void FusedAddRmsNorm(const Context& context, const ferrule_fused_add_rms_norm_args& args) {
   const View x = ReadX(args.x);
   const View residual = ReadLikeX("residual", args.residual, x);
   const View weight = ReadPerColumn("weight", args.weight, x);
@@ -111,22 +110,19 @@ void FusedAddRmsNorm(const Backend& backend, const Context& context,
   RequireOwnMemory(residual, {&weight});
   NormParams params = Describe({&residual, &x}, weight, args.eps, /*centres=*/false);
   params.adds = true;
-  if (x.elements > 0) backend.fused_add_rms_norm(context, params);
+  if (x.elements > 0) RunOnBackend(context, params);
 }
 
-void LayerNorm(const Backend& backend, const Context& context,
-               const ferrule_layer_norm_args& args) {
-  Forward(backend, context, args, args.bias, /*centres=*/true);
+void LayerNorm(const Context& context, const ferrule_layer_norm_args& args) {
+  Forward(context, args, args.bias, /*centres=*/true);
 }
 
-void RmsNormBackward(const Backend& backend, const Context& context,
-                     const ferrule_rms_norm_backward_args& args) {
-  Backward(backend, context, args, nullptr, /*centres=*/false);
+void RmsNormBackward(const Context& context, const ferrule_rms_norm_backward_args& args) {
+  Backward(context, args, nullptr, /*centres=*/false);
 }
 
-void LayerNormBackward(const Backend& backend, const Context& context,
-                       const ferrule_layer_norm_backward_args& args) {
-  Backward(backend, context, args, args.grad_bias, /*centres=*/true);
+void LayerNormBackward(const Context& context, const ferrule_layer_norm_backward_args& args) {
+  Backward(context, args, args.grad_bias, /*centres=*/true);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backends/ascend/index_flag.h"
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "ops/paged_attention/ascend_routes.h"
 #include "ops/paged_attention/host_lengths.h"
@@ -58,5 +58,7 @@ void PagedAttention(Plan& plan, const AttentionParams& params) {
   const int64_t end = params.Start(params.sequences);
   if (end < params.tokens) Blank(plan, tensors.OfTokens(end, params.tokens - end));
 }
+
+const Offered<AttentionParams, PagedAttention> kOffered;
 
 }  // namespace ferrule::ascend

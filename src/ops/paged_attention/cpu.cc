@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/parallel.h"
 #include "ops/paged_attention/cpu_plan.h"
 
@@ -92,13 +92,5 @@ void PagedAttention(const Context& context, const AttentionParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(PagedAttention);
-
-void PagedAttention(const Context& context, const AttentionParams& params) {
-  HWY_DYNAMIC_DISPATCH(PagedAttention)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(PagedAttention, AttentionParams)
 #endif

@@ -1,7 +1,7 @@
 // Up to four launches: the plan, sequences of few rows, those of many, and the merge.
 #include <algorithm>
 
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "ops/paged_attention/gpu_attend.h"
 
 namespace ferrule::gpu {
@@ -35,5 +35,7 @@ void PagedAttention(const Context& context, const AttentionParams& params) {
     (dim <= 128 ? Run<T, 128> : Run<T, 256>)(context, params);
   });
 }
+
+const Offered<AttentionParams, PagedAttention> kOffered;
 
 }  // namespace ferrule::gpu

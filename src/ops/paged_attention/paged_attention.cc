@@ -66,7 +66,7 @@ void CheckScoring(const Args& args) {
   }
 }
 
-void PagedAttention(const Backend& backend, const Context& context, const Args& args) {
+void PagedAttention(const Context& context, const Args& args) {
   const Caches caches(args);
   const View query = RequiredView("query", args.query);
   const View table = RequiredView("block_table", args.block_table);
@@ -96,31 +96,32 @@ void PagedAttention(const Backend& backend, const Context& context, const Args& 
   if (out.elements == 0) return;
 
   const bool has_scale = args.scale != 0 || args.scale_is_given != 0;
-  backend.paged_attention(
-      context, {.query = HeadsOf(query),
-                .out = HeadsOf(out),
-                .lse = HeadsOf(lse),
-                .dtype = query.dtype,
-                .keys = keys,
-                .values = values,
-                .cache_dtype = caches.fp8.value_or(query.dtype),
-                .tokens = query.shape[0],
-                .heads = query.shape[1],
-                .sequences = lengths.shape[0],
-                .blocks = caches.keys.shape[0],
-                .block_size = caches.keys.shape[1],
-                .block_table = IndicesOf(table),
-                .table_width = table.shape[1],
-                .lengths = IndicesOf(lengths),
-                .starts = IndicesOf(starts),
-                .scale = static_cast<float>(
-                    has_scale ? args.scale : 1 / std::sqrt(static_cast<double>(keys.dim))),
-                .causal = args.is_bidirectional == 0,
-                .window = args.window == 0 ? AttentionParams::kMostTokens
-                                           : std::min(args.window, AttentionParams::kMostTokens),
-                .softcap = static_cast<float>(args.softcap),
-                .slopes = reinterpret_cast<const float*>(slopes.data),
-                .slope_stride = slopes.present ? slopes.strides[0] : 0});
+  RunOnBackend(context,
+               AttentionParams{
+                   .query = HeadsOf(query),
+                   .out = HeadsOf(out),
+                   .lse = HeadsOf(lse),
+                   .dtype = query.dtype,
+                   .keys = keys,
+                   .values = values,
+                   .cache_dtype = caches.fp8.value_or(query.dtype),
+                   .tokens = query.shape[0],
+                   .heads = query.shape[1],
+                   .sequences = lengths.shape[0],
+                   .blocks = caches.keys.shape[0],
+                   .block_size = caches.keys.shape[1],
+                   .block_table = IndicesOf(table),
+                   .table_width = table.shape[1],
+                   .lengths = IndicesOf(lengths),
+                   .starts = IndicesOf(starts),
+                   .scale = static_cast<float>(
+                       has_scale ? args.scale : 1 / std::sqrt(static_cast<double>(keys.dim))),
+                   .causal = args.is_bidirectional == 0,
+                   .window = args.window == 0 ? AttentionParams::kMostTokens
+                                              : std::min(args.window, AttentionParams::kMostTokens),
+                   .softcap = static_cast<float>(args.softcap),
+                   .slopes = reinterpret_cast<const float*>(slopes.data),
+                   .slope_stride = slopes.present ? slopes.strides[0] : 0});
 }
 
 }  // namespace

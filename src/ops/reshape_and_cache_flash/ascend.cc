@@ -9,7 +9,7 @@
 #include "backends/ascend/cache_rows.h"
 #include "backends/ascend/fp8.h"
 #include "backends/ascend/index_flag.h"
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 
 namespace ferrule::ascend {
@@ -109,5 +109,7 @@ void WriteCache(Plan& plan, const CacheWriteParams& params, const std::optional<
 void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
   WriteCache(plan, params, std::nullopt);
 }
+
+const Offered<CacheWriteParams, ReshapeAndCacheFlash> kOffered;
 
 }  // namespace ferrule::ascend

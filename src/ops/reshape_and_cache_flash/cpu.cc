@@ -1,4 +1,4 @@
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "ops/reshape_and_cache_flash/reshape_and_cache_flash.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -25,13 +25,5 @@ void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(ReshapeAndCacheFlash);
-
-void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params) {
-  HWY_DYNAMIC_DISPATCH(ReshapeAndCacheFlash)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(ReshapeAndCacheFlash, CacheWriteParams)
 #endif

@@ -1,4 +1,4 @@
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "ops/reshape_and_cache_flash/gpu_writer.h"
 
 namespace ferrule::gpu {
@@ -18,5 +18,7 @@ void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params
     (SizeOf(params.dtype) == 2 ? Run<uint16_t> : Run<uint32_t>)(context, params);
   }
 }
+
+const Offered<CacheWriteParams, ReshapeAndCacheFlash> kOffered;
 
 }  // namespace ferrule::gpu

@@ -4,14 +4,14 @@
 namespace ferrule {
 namespace {
 
-void ReshapeAndCacheFlash(const Backend& backend, const Context& context,
+void ReshapeAndCacheFlash(const Context& context,
                           const ferrule_reshape_and_cache_flash_args& args) {
   const Caches caches(args);
   const View key = RequiredView("key", args.key);
   const View value = RequiredView("value", args.value);
   const View slots = RequiredView("slot_mapping", args.slot_mapping);
   const CacheWriteParams params = DescribeCacheWrite(key, value, caches, slots);
-  if (params.tokens > 0) backend.reshape_and_cache_flash(context, params);
+  if (params.tokens > 0) RunOnBackend(context, params);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Each few tokens go to the cache while their rotated keys are still at hand.
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "ops/rope_and_cache/rope_and_cache.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -40,13 +40,5 @@ void RopeAndCache(const Context& context, const RopeAndCacheParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(RopeAndCache);
-
-void RopeAndCache(const Context& context, const RopeAndCacheParams& params) {
-  HWY_DYNAMIC_DISPATCH(RopeAndCache)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(RopeAndCache, RopeAndCacheParams)
 #endif

@@ -1,6 +1,6 @@
 // The first blocks rotate, and write each key to the cache from their registers. The others write
 // what does not turn: the values, and the rest of each key.
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "ops/reshape_and_cache_flash/gpu_writer.h"
 #include "ops/rope_and_cache/rope_and_cache.h"
 #include "ops/rotary_embedding/gpu_rotator.h"
@@ -65,5 +65,7 @@ void RopeAndCache(const Context& context, const RopeAndCacheParams& params) {
     (params.write.quantize ? Run<T, uint8_t> : Run<T, T>)(context, params);
   });
 }
+
+const Offered<RopeAndCacheParams, RopeAndCache> kOffered;
 
 }  // namespace ferrule::gpu

@@ -27,8 +27,7 @@ View SplitHeads(View view, const View& cache) {
   return view;
 }
 
-void RopeAndCache(const Backend& backend, const Context& context,
-                  const ferrule_rope_and_cache_args& args) {
+void RopeAndCache(const Context& context, const ferrule_rope_and_cache_args& args) {
   const Caches caches(args);
   const View positions = RequiredView("positions", args.positions);
   const View query = RequiredView("query", args.query);
@@ -46,7 +45,7 @@ void RopeAndCache(const Backend& backend, const Context& context,
   }
   for (const View* cache : {&caches.keys, &caches.values})
     RequireOwnMemory(*cache, {&query, &positions, &table});
-  if (positions.elements > 0) backend.rope_and_cache(context, params);
+  if (positions.elements > 0) RunOnBackend(context, params);
 }
 
 }  // namespace

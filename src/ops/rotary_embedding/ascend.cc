@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "backends/ascend/index_flag.h"
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 
 namespace ferrule::ascend {
@@ -111,5 +111,7 @@ Tensor Rotate(Plan& plan, const RotaryParams& params) {
 }
 
 void RotaryEmbedding(Plan& plan, const RotaryParams& params) { Rotate(plan, params); }
+
+const Offered<RotaryParams, RotaryEmbedding> kOffered;
 
 }  // namespace ferrule::ascend

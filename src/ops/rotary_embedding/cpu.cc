@@ -1,4 +1,4 @@
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "ops/rotary_embedding/rotary_embedding.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -26,13 +26,5 @@ void RotaryEmbedding(const Context& context, const RotaryParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(RotaryEmbedding);
-
-void RotaryEmbedding(const Context& context, const RotaryParams& params) {
-  HWY_DYNAMIC_DISPATCH(RotaryEmbedding)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(RotaryEmbedding, RotaryParams)
 #endif

@@ -1,4 +1,4 @@
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "ops/rotary_embedding/gpu_rotator.h"
 
 namespace ferrule::gpu {
@@ -10,5 +10,7 @@ void RotaryEmbedding(const Context& context, const RotaryParams& params) {
     LaunchThreads(context, Rotary<T, false>(context, params));
   });
 }
+
+const Offered<RotaryParams, RotaryEmbedding> kOffered;
 
 }  // namespace ferrule::gpu

@@ -4,8 +4,7 @@
 namespace ferrule {
 namespace {
 
-void RotaryEmbedding(const Backend& backend, const Context& context,
-                     const ferrule_rotary_embedding_args& args) {
+void RotaryEmbedding(const Context& context, const ferrule_rotary_embedding_args& args) {
   const View positions = RequiredView("positions", args.positions);
   const View query = RequiredView("query", args.query);
   const View key = OptionalView("key", args.key);
@@ -13,7 +12,7 @@ void RotaryEmbedding(const Backend& backend, const Context& context,
   const RotaryParams params =
       DescribeRotary(positions, query, key, table,
                      {args.head_size, args.is_neox != 0, args.rope_dim_offset, args.inverse != 0});
-  if (positions.elements > 0) backend.rotary_embedding(context, params);
+  if (positions.elements > 0) RunOnBackend(context, params);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "backends/ascend/index_flag.h"
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "ops/sample/ascend_draws.h"
 
@@ -164,5 +164,7 @@ void Sample(Plan& plan, const SampleParams& params) {
   FillWhere(plan, tokens, settings.is_bad, 0);
   Deliver(plan, out, tokens);
 }
+
+const Offered<SampleParams, Sample> kOffered;
 
 }  // namespace ferrule::ascend

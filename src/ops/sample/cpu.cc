@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/parallel.h"
 #include "core/error.h"
 #include "ops/sample/sample.h"
@@ -225,13 +225,5 @@ void Sample(const Context& context, const SampleParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(Sample);
-
-void Sample(const Context& context, const SampleParams& params) {
-  HWY_DYNAMIC_DISPATCH(Sample)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(Sample, SampleParams)
 #endif

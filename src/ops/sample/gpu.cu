@@ -3,7 +3,7 @@
 
 #include "backends/gpu/divisor.h"
 #include "backends/gpu/index_flag.h"
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "backends/gpu/seed.h"
 #include "backends/gpu/team.h"
 #include "ops/sample/gpu_select.h"
@@ -218,5 +218,7 @@ void Sample(const Context& context, const SampleParams& params) {
     Launch(context, kernel.grid(), kernel);
   });
 }
+
+const Offered<SampleParams, Sample> kOffered;
 
 }  // namespace ferrule::gpu

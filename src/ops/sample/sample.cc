@@ -23,7 +23,7 @@ View ReadSetting(const char* name, const ferrule_tensor* tensor, DTypes types, c
   return view;
 }
 
-void Sample(const Backend& backend, const Context& context, const ferrule_sample_args& args) {
+void Sample(const Context& context, const ferrule_sample_args& args) {
   const View logits = RequiredView("logits", args.logits);
   const View out = RequiredView("out", args.out);
   RequireType(logits, kDataTypes);
@@ -53,7 +53,7 @@ void Sample(const Backend& backend, const Context& context, const ferrule_sample
   for (int role = 0; role < kRoles; ++role) params.operands[role] = AlongRow(*views[role]);
   params.fresh = args.fresh_seed != 0 && (temperature.present || args.temperature != 0);
   if (params.fresh) params.given.seed = SystemSeed();
-  backend.sample(context, params);
+  RunOnBackend(context, params);
 }
 
 }  // namespace

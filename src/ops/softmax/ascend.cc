@@ -1,6 +1,6 @@
 #include <aclnnop/aclnn_softmax.h>
 
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "ops/softmax/ascend_lines.h"
 
@@ -67,5 +67,7 @@ void Softmax(Plan& plan, const SoftmaxParams& params) {
   if (params.queries > 0) return Causal(plan, lines, HiddenKeys(plan, params));
   WithDropout(plan, lines, params.dropout);
 }
+
+const Offered<SoftmaxParams, Softmax> kOffered;
 
 }  // namespace ferrule::ascend

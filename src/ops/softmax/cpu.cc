@@ -1,7 +1,7 @@
 // Shares the tiles of cpu_plan.h among threads.
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/parallel.h"
 #include "ops/softmax/cpu_plan.h"
 
@@ -139,13 +139,5 @@ void Softmax(const Context& context, const SoftmaxParams& params) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(Softmax);
-
-void Softmax(const Context& context, const SoftmaxParams& params) {
-  HWY_DYNAMIC_DISPATCH(Softmax)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(Softmax, SoftmaxParams)
 #endif

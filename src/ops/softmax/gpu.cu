@@ -1,7 +1,7 @@
 #include <type_traits>
 
 #include "backends/gpu/dropout.h"
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "backends/gpu/seed.h"
 #include "ops/softmax/gpu_lines.h"
 
@@ -165,5 +165,7 @@ void Softmax(const Context& context, const SoftmaxParams& params) {
   }
   WithDataType(input, [&](auto type) { RunWithType<decltype(type)>(context, params); });
 }
+
+const Offered<SoftmaxParams, Softmax> kOffered;
 
 }  // namespace ferrule::gpu

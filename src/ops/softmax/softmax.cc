@@ -9,7 +9,7 @@
 namespace ferrule {
 namespace {
 
-void Softmax(const Backend& backend, const Context& context, const ferrule_softmax_args& args) {
+void Softmax(const Context& context, const ferrule_softmax_args& args) {
   const View x = RequiredView("x", args.x);
   const View out = RequiredView("out", args.out);
   RequireType(x, kFloatingTypes);
@@ -18,11 +18,10 @@ void Softmax(const Backend& backend, const Context& context, const ferrule_softm
   const int dim = ReadDim(args.dim, x);
   RequireOwnMemory(out, {}, &x);
   if (x.elements == 0) return;
-  backend.softmax(context, DescribeRows({&x, nullptr, nullptr, &out}, x, dim, /*plain=*/true));
+  RunOnBackend(context, DescribeRows({&x, nullptr, nullptr, &out}, x, dim, /*plain=*/true));
 }
 
-void CausalSoftmax(const Backend& backend, const Context& context,
-                   const ferrule_causal_softmax_args& args) {
+void CausalSoftmax(const Context& context, const ferrule_causal_softmax_args& args) {
   const View x = RequiredView("x", args.x);
   const View out = RequiredView("out", args.out);
   RequireType(x, kFloatingTypes);
@@ -35,7 +34,7 @@ void CausalSoftmax(const Backend& backend, const Context& context,
   SoftmaxParams params =
       DescribeRows({&x, nullptr, nullptr, &out}, x, LastAxis(x), /*plain=*/false);
   params.queries = queries;
-  backend.softmax(context, params);
+  RunOnBackend(context, params);
 }
 
 View ReadAddend(const char* name, const ferrule_tensor* tensor, const View& input) {
@@ -48,8 +47,7 @@ View ReadAddend(const char* name, const ferrule_tensor* tensor, const View& inpu
   return BroadcastTo(addend, input);
 }
 
-void SoftmaxDropout(const Backend& backend, const Context& context,
-                    const ferrule_softmax_dropout_args& args) {
+void SoftmaxDropout(const Context& context, const ferrule_softmax_dropout_args& args) {
   const View input = RequiredView("input", args.input);
   RequireType(input, kFloatingTypes);
   const View mask = ReadAddend("mask", args.mask, input);
@@ -74,7 +72,7 @@ void SoftmaxDropout(const Backend& backend, const Context& context,
                                       LastAxis(input), /*plain=*/false);
   params.zero_masked_rows = true;
   params.dropout = dropout;
-  backend.softmax(context, params);
+  RunOnBackend(context, params);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "backends/ascend/kernels.h"
+#include "backends/ascend/kernel.h"
 #include "backends/ascend/operators.h"
 #include "backends/ascend/row_sums.h"
 #include "ops/softmax/ascend_lines.h"
@@ -52,5 +52,7 @@ void SoftmaxBackward(Plan& plan, const SoftmaxBackwardParams& params) {
     SumRows(plan, "grad_mask or grad_bias", addend, dx ? &*dx : nullptr);
   }
 }
+
+const Offered<SoftmaxBackwardParams, SoftmaxBackward> kOffered;
 
 }  // namespace ferrule::ascend

@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/kernel.h"
 #include "backends/cpu/row_sums.h"
 #include "ops/softmax_backward/softmax_backward.h"
 
@@ -203,13 +203,5 @@ void SoftmaxBackward(const Context& context, const SoftmaxBackwardParams& params
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace ferrule::cpu {
-
-HWY_EXPORT(SoftmaxBackward);
-
-void SoftmaxBackward(const Context& context, const SoftmaxBackwardParams& params) {
-  HWY_DYNAMIC_DISPATCH(SoftmaxBackward)(context, params);
-}
-
-}  // namespace ferrule::cpu
+FERRULE_CPU_KERNEL(SoftmaxBackward, SoftmaxBackwardParams)
 #endif

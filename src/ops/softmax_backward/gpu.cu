@@ -2,7 +2,7 @@
 // which another makes dx again, unrounded, and sums it.
 #include <optional>
 
-#include "backends/gpu/kernels.h"
+#include "backends/gpu/kernel.h"
 #include "backends/gpu/row_sums.h"
 #include "ops/softmax/gpu_lines.h"
 #include "ops/softmax_backward/softmax_backward.h"
@@ -143,5 +143,7 @@ void SoftmaxBackward(const Context& context, const SoftmaxBackwardParams& params
   if (dtype == FERRULE_F64) return RunWithType<double>(context, params);
   WithDataType(dtype, [&](auto type) { RunWithType<decltype(type)>(context, params); });
 }
+
+const Offered<SoftmaxBackwardParams, SoftmaxBackward> kOffered;
 
 }  // namespace ferrule::gpu

@@ -78,18 +78,17 @@ Addend DescribeAddend(const View& target, const Gradients& gradients) {
   return addend;
 }
 
-void SoftmaxBackward(const Backend& backend, const Context& context,
-                     const ferrule_softmax_backward_args& args) {
+void SoftmaxBackward(const Context& context, const ferrule_softmax_backward_args& args) {
   const View grad_out = RequiredView("grad_out", args.grad_out);
   const View probabilities = RequiredView("probabilities", args.probabilities);
   const View out = RequiredView("out", args.out);
   const Gradients gradients(grad_out, probabilities, out);
   const int dim = ReadDim(args.dim, probabilities);
   if (probabilities.elements == 0) return;
-  backend.softmax_backward(context, gradients.Describe(dim, /*plain=*/true));
+  RunOnBackend(context, gradients.Describe(dim, /*plain=*/true));
 }
 
-void CausalSoftmaxBackward(const Backend& backend, const Context& context,
+void CausalSoftmaxBackward(const Context& context,
                            const ferrule_causal_softmax_backward_args& args) {
   const View grad_out = RequiredView("grad_out", args.grad_out);
   const View probabilities = RequiredView("probabilities", args.probabilities);
@@ -99,10 +98,10 @@ void CausalSoftmaxBackward(const Backend& backend, const Context& context,
   if (probabilities.elements == 0) return;
   SoftmaxBackwardParams params = gradients.Describe(LastAxis(probabilities), /*plain=*/false);
   params.lines.queries = queries;
-  backend.softmax_backward(context, params);
+  RunOnBackend(context, params);
 }
 
-void SoftmaxDropoutBackward(const Backend& backend, const Context& context,
+void SoftmaxDropoutBackward(const Context& context,
                             const ferrule_softmax_dropout_backward_args& args) {
   const View grad_out = RequiredView("grad_out", args.grad_out);
   const View probabilities = RequiredView("probabilities", args.probabilities);
@@ -125,7 +124,7 @@ void SoftmaxDropoutBackward(const Backend& backend, const Context& context,
     params.addends[params.addend_count] = DescribeAddend(*target, gradients);
     params.addend_count += target->elements > 0;
   }
-  if (out.elements > 0 || params.addend_count > 0) backend.softmax_backward(context, params);
+  if (out.elements > 0 || params.addend_count > 0) RunOnBackend(context, params);
 }
 
 }  // namespace
