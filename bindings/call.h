@@ -9,6 +9,9 @@
 
 namespace ferrule::python {
 
+template <class Args>
+using Entry = ferrule_status (*)(const ferrule_context*, const Args*);
+
 class Call {
  public:
   explicit Call(const char* op) : op_(op) {}
@@ -70,8 +73,7 @@ class Call {
 
   // Runs the operator, whose work grows with `elements`. Returns None, its result or both.
   template <class Args>
-  nb::object Run(ferrule_status (*op)(const ferrule_context*, const Args*), Args args,
-                 int64_t elements) {
+  nb::object Run(Entry<Args> op, Args args, int64_t elements) {
     args.struct_size = sizeof args;
     if (has_torch_) torch::RefuseIfRecorded({tensors_, tensor_count_});
     if (tensors_[0].device.is_gpu()) {

@@ -4,15 +4,25 @@
 namespace ferrule::python {
 namespace {
 
-nb::object Softmax(handle x, handle dim, handle dtype, handle out) {
-  Call call("softmax");
+template <class Args>
+nb::object AlongAnAxis(const char* name, Entry<Args> op, handle x, handle dim, handle dtype,
+                       handle out) {
+  Call call(name);
   const Tensor& input = call.Input("x", x);
-  if (out.is_none() && call.NeedsGradient()) return Recorded("softmax")(x, dim, dtype);
-  return call.Run(ferrule_softmax,
+  if (out.is_none() && call.NeedsGradient()) return Recorded(name)(x, dim, dtype);
+  return call.Run(op,
                   {.x = &input.view,
                    .out = &call.Result(input, out, dtype).view,
                    .dim = call.Integer("dim", dim)},
                   input.Elements());
+}
+
+nb::object Softmax(handle x, handle dim, handle dtype, handle out) {
+  return AlongAnAxis("softmax", ferrule_softmax, x, dim, dtype, out);
+}
+
+nb::object LogSoftmax(handle x, handle dim, handle dtype, handle out) {
+  return AlongAnAxis("log_softmax", ferrule_log_softmax, x, dim, dtype, out);
 }
 
 nb::object CausalSoftmax(handle x, handle out) {
@@ -60,6 +70,17 @@ nb::object SoftmaxBackward(handle grad_out, handle probabilities, handle dim, ha
   return call.Run(ferrule_softmax_backward,
                   {.grad_out = &call.Input("grad_out", grad_out).view,
                    .probabilities = &saved.view,
+                   .out = &call.Result(saved, out).view,
+                   .dim = call.Integer("dim", dim)},
+                  saved.Elements());
+}
+
+nb::object LogSoftmaxBackward(handle grad_out, handle log_probabilities, handle dim, handle out) {
+  Call call("log_softmax_backward");
+  const Tensor& saved = call.Input("log_probabilities", log_probabilities);
+  return call.Run(ferrule_log_softmax_backward,
+                  {.grad_out = &call.Input("grad_out", grad_out).view,
+                   .log_probabilities = &saved.view,
                    .out = &call.Result(saved, out).view,
                    .dim = call.Integer("dim", dim)},
                   saved.Elements());
@@ -121,6 +142,8 @@ nb::object Sample(handle logits, handle temperature, handle top_k, handle top_p,
 
 void DefineSoftmaxOperators(nb::module_& module) {
   DefineOperator(module, "softmax", Softmax);
+  DefineOperator(module, "log_softmax", LogSoftmax);
+  DefineOperator(module, "log_softmax_backward", LogSoftmaxBackward);
   DefineOperator(module, "causal_softmax", CausalSoftmax);
   DefineOperator(module, "softmax_dropout", SoftmaxDropout);
   DefineOperator(module, "softmax_backward", SoftmaxBackward);

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import gradcheck
+from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -45,8 +46,21 @@ def plain_dropout(scores, p=0.4, seed=3):
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
-def test_gradcheck_softmax(dim):
-    assert gradcheck(partial(ferrule.softmax, dim=dim), leaves((3, 4, 17)))
+@pytest.mark.parametrize("function", [ferrule.softmax, ferrule.log_softmax])
+def test_gradcheck_softmax(function, dim):
+    assert gradcheck(partial(function, dim=dim), leaves((3, 4, 17)))
+
+
+def test_log_softmax_gives_pytorchs_cross_entropy(wrap):
+    labels = torch.tensor([3, 0, 36, 9])
+    (x,) = leaves((4, 37), dtype=torch.bfloat16)
+    hidden = torch.zeros(37, dtype=x.dtype).index_fill(0, torch.tensor([1, 20]), -torch.inf)
+
+    def ours(x):
+        return functional.nll_loss(ferrule.log_softmax(x + hidden, dtype=torch.float32), labels)
+
+    plain = gradients(lambda x: functional.cross_entropy((x + hidden).float(), labels), [x])
+    assert_close(gradients(wrap(ours), [x]), plain)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 5), (5, 3)])
@@ -289,6 +303,8 @@ def registered_calls():
     yield "rms_norm_with_gradient", (x, None, 1e-5)
     yield "layer_norm_with_gradient", (x, *leaves((5,), (5,), dtype=torch.float32), 1e-5)
     yield "softmax", (g, -1, None, y.clone())
+    yield "log_softmax", (g, -1, None, y.clone())
+    yield "log_softmax_backward", (g, -y, 0, y.clone())
     yield "causal_softmax", (g, y.clone())
     yield "softmax_dropout", (g, 0.3, True, None, y, False, seed, seed, None, y.clone())
     yield "rms_norm", (g, column, 1e-5, y.clone())

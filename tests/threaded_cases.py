@@ -17,6 +17,7 @@ from ferrule._specs.spec import Case
 
 THREADED_CASES = [
     ("linear", Case(linear._arguments, (5,), 1001, 900, "f32")),
+    ("linear", Case(linear._arguments, (3,), 1001, 900, "f32", weight="transposed")),
     ("linear", Case(linear._arguments, (555,), 301, 900, "f32")),
     ("paged_attention", Case(paged_attention._arguments, 1, (300,), (14, 7), 64, "f32")),
     (
@@ -41,6 +42,9 @@ THREADED_CASES = [
         "softmax_dropout_backward",
         Case(softmax_backward._dropout, (70, 9, 301), "f32", mask=(301,), bias=(9, 301)),
     ),
+    ("softmax_backward", Case(softmax_backward._arguments, (3, 70001), "f32")),
+    ("layer_norm", Case(norm._arguments, "layer_norm", (20001, 3), "f32")),
+    ("layer_norm_backward", Case(norm._arguments, "layer_norm_backward", (3, 50001), "f32")),
     ("layer_norm", Case(norm._arguments, "layer_norm", (1001, 77), "f32")),
     ("layer_norm_backward", Case(norm._arguments, "layer_norm_backward", (3001, 77), "f32")),
     ("rotary_embedding", Case(rotary_embedding._arguments, (333,), (8, 2), 64, "bf16")),

@@ -174,7 +174,7 @@ def check_steps(device: str) -> list[Step]:
 def bench_steps(device: str) -> list[Step]:
     """Several, so that a fault on the GPU costs only that one's figures."""
     gradients = (
-        "softmax_backward causal_softmax_backward softmax_dropout_backward "
+        "softmax_backward log_softmax_backward causal_softmax_backward softmax_dropout_backward "
         "rms_norm_backward layer_norm_backward"
     )
     groups = [
@@ -185,7 +185,7 @@ def bench_steps(device: str) -> list[Step]:
         ("activations", 20, "silu_and_mul gelu_and_mul gelu"),
         ("dropout and causal", 25, "softmax_dropout causal_softmax"),
         ("gradients", 15, gradients),
-        ("softmax", 50, "softmax"),
+        ("softmax", 50, "softmax log_softmax"),
     ]
     bench = [*FERRULE, "bench", "--device", device]
     return [

@@ -98,6 +98,16 @@ typedef struct ferrule_softmax_args {
 FERRULE_API ferrule_status ferrule_softmax(const ferrule_context* context,
                                            const ferrule_softmax_args* args);
 
+typedef struct ferrule_log_softmax_args {
+  size_t struct_size;
+  const ferrule_tensor* x; /* All as for softmax. */
+  const ferrule_tensor* out;
+  int64_t dim;
+} ferrule_log_softmax_args;
+
+FERRULE_API ferrule_status ferrule_log_softmax(const ferrule_context* context,
+                                               const ferrule_log_softmax_args* args);
+
 typedef struct ferrule_causal_softmax_args {
   size_t struct_size;
   const ferrule_tensor* x;   /* [..., queries, keys] */
@@ -317,6 +327,17 @@ typedef struct ferrule_softmax_backward_args {
 
 FERRULE_API ferrule_status ferrule_softmax_backward(const ferrule_context* context,
                                                     const ferrule_softmax_backward_args* args);
+
+typedef struct ferrule_log_softmax_backward_args {
+  size_t struct_size;
+  const ferrule_tensor* grad_out;
+  const ferrule_tensor* log_probabilities;
+  const ferrule_tensor* out;
+  int64_t dim;
+} ferrule_log_softmax_backward_args;
+
+FERRULE_API ferrule_status ferrule_log_softmax_backward(
+    const ferrule_context* context, const ferrule_log_softmax_backward_args* args);
 
 typedef struct ferrule_causal_softmax_backward_args {
   size_t struct_size;

@@ -153,6 +153,12 @@ inline void softmax(const Tensor& x, const Tensor& out, int64_t dim = -1,
                {0, detail::Lend(x), detail::Output("softmax: out", out), dim});
 }
 
+inline void log_softmax(const Tensor& x, const Tensor& out, int64_t dim = -1,
+                        const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_log_softmax, context,
+               {0, detail::Lend(x), detail::Output("log_softmax: out", out), dim});
+}
+
 inline void causal_softmax(const Tensor& x, const Tensor& out,
                            const ferrule_context* context = nullptr) {
   detail::Call(ferrule_causal_softmax, context,
@@ -365,6 +371,14 @@ inline void softmax_backward(const Tensor& grad_out, const Tensor& probabilities
   detail::Call(ferrule_softmax_backward, context,
                {0, detail::Lend(grad_out), detail::Lend(probabilities),
                 detail::Output("softmax_backward: out", out), dim});
+}
+
+inline void log_softmax_backward(const Tensor& grad_out, const Tensor& log_probabilities,
+                                 const Tensor& out, int64_t dim = -1,
+                                 const ferrule_context* context = nullptr) {
+  detail::Call(ferrule_log_softmax_backward, context,
+               {0, detail::Lend(grad_out), detail::Lend(log_probabilities),
+                detail::Output("log_softmax_backward: out", out), dim});
 }
 
 inline void causal_softmax_backward(const Tensor& grad_out, const Tensor& probabilities,

@@ -30,6 +30,8 @@ struct SummedRows {
     return numbered;
   }
 
+  Operand operand() const { return {data, dtype, stride}; }
+
   Rows<kOffsets> kept;
   Rows<kOffsets> summed;  // With a count of 0, the gradient is all zeros.
   int64_t length;

@@ -9,6 +9,7 @@ set(operators
     add addmm amax amin arange batch_matmul bitwise_and_scalar bitwise_xor_tensor clamp copy cumsum
     div dropout_do_mask dropout_gen_mask eq_scalar erfc exp fill_scalar floor_divide
     fused_infer_attention_score_v3 gather ge_scalar ge_tensor index_select layer_norm log logical_or
+    logsoftmax logsoftmax_backward
     lt_tensor masked_fill_scalar mm mul ne_tensor reduce_sum rms_norm rotary_position_embedding
     s_where scatter_pa_kv_cache sigmoid softmax softmax_backward sort swi_glu tanh triu)
 list(TRANSFORM operators PREPEND aclnnop/aclnn_)

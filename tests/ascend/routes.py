@@ -8,6 +8,7 @@ from ferrule._specs import (
     activation,
     fused,
     linear,
+    log_softmax,
     norm,
     paged_attention,
     sample,
@@ -122,6 +123,10 @@ def cases(tokens):
             "In place": [Case(softmax._arguments, rows, "f16", out="in_place")],
         },
         "softmax_backward": {"Any axis": [Case(softmax_backward._arguments, rows, "bf16")]},
+        "log_softmax": {"Any axis": [Case(softmax._arguments, square, "f32", 1)]},
+        "log_softmax_backward": {
+            "Any axis": [log_softmax.backward_case(Case(softmax_backward._arguments, rows, "bf16"))]
+        },
         "causal_softmax": {"Any": [Case(softmax._arguments, square, "bf16")]},
         "causal_softmax_backward": {"Any": [Case(softmax_backward._arguments, square, "bf16")]},
         "softmax_dropout": {

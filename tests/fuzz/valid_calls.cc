@@ -13,11 +13,11 @@ class Drafter : public Draft {
     if (choose_.OneIn(4)) type_ = FERRULE_F64;
     if (op.ends_with("backward")) {
       Input("grad_out", type_, shape);
-      Input("probabilities", type_, shape);
+      Input(op.starts_with("log") ? "log_probabilities" : "probabilities", type_, shape);
     } else {
       Input(op == "softmax_dropout" ? "input" : "x", type_, shape);
     }
-    Output("out", op == "softmax" ? FloatingType() : type_, shape);
+    Output("out", op.ends_with("softmax") && !causal ? FloatingType() : type_, shape);
     if (op.starts_with("softmax_dropout")) return Dropout(shape);
     if (!causal) Set("dim", choose_.Below(2 * std::ssize(shape)) - std::ssize(shape));
   }
@@ -211,6 +211,8 @@ class Drafter : public Draft {
 Draft DrawValidCall(Choices& choose) {
   using Entry = std::pair<const char*, void (Drafter::*)()>;
   const auto [op, draw] = choose.Among<Entry>({{"softmax", &Drafter::Softmax},
+                                               {"log_softmax", &Drafter::Softmax},
+                                               {"log_softmax_backward", &Drafter::Softmax},
                                                {"causal_softmax", &Drafter::Softmax},
                                                {"softmax_dropout", &Drafter::Softmax},
                                                {"softmax_backward", &Drafter::Softmax},

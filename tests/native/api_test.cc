@@ -128,6 +128,10 @@ void CppWrappersOfTheNormsAndGradients() {
 
   ferrule::softmax_backward({g, {1, 2}}, {y, {1, 2}}, result, 0);
   Expect(out == Floats{1, 0});
+  ferrule::log_softmax({x, {1, 2}}, result, 0);
+  Expect(out == Floats{0, 0});
+  ferrule::log_softmax_backward({g, {1, 2}}, result, {first.data(), {1, 2}});
+  Expect(first == Floats{0, -4});
   ferrule::causal_softmax_backward({g, {1, 2}}, {y, {1, 2}}, result);
   Expect(out == Floats{1, -1});
   ferrule::softmax_dropout_backward(

@@ -11,7 +11,7 @@ from ferrule._bench.contender import Contender
 from ferrule._specs.arena import Array
 
 _DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
-_CPU, _IN_ORDER, _INFERENCE, _ACCURATE = 1, 1, 96, 0x30000
+_CPU, _IN_ORDER, _INFERENCE, _ACCURATE, _LOGARITHM = 1, 1, 96, 0x30000, 0x30001
 _SOURCE, _DESTINATION = 1, 17
 _UNIMPLEMENTED = 3
 
@@ -49,10 +49,12 @@ def _describe(array: Array) -> c_void_p:
     )
 
 
-def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
+def softmax(x: Array, out: Array, dim: int = -1, kind: int = _ACCURATE) -> Iterator[Contender]:
+    if x.dtype.name not in _DATA_TYPES:
+        return
     try:
         layouts = _describe(x), _describe(out)
-        settings = (_engine, _INFERENCE, _ACCURATE, *layouts, dim % x.ndim, None)
+        settings = (_engine, _INFERENCE, kind, *layouts, dim % x.ndim, None)
         plan = _create("softmax_forward_primitive_desc_create", *settings)
     except NotImplementedError:  # It has 16-bit kernels for some processors only.
         return
@@ -66,3 +68,6 @@ def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
     yield Contender(
         "onednn", partial(_dnnl.dnnl_primitive_execute, primitive, _stream, 2, arguments)
     )
+
+
+log_softmax = partial(softmax, kind=_LOGARITHM)

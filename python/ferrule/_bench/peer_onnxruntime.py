@@ -60,6 +60,10 @@ def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
     return _one_node("Softmax", [x], out, axis=dim)
 
 
+def log_softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
+    return _one_node("LogSoftmax", [x], out, axis=dim)
+
+
 def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> Iterator[Contender]:
     return _one_node("RMSNormalization", [x, weight], out, epsilon=eps)
 

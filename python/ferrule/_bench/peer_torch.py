@@ -77,6 +77,10 @@ def plain_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     return x.softmax(dim)
 
 
+def plain_log_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    return x.log_softmax(dim)
+
+
 def plain_causal_softmax(x: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     return x.masked_fill(hidden, -torch.inf).softmax(-1)
 
@@ -90,6 +94,10 @@ def differentiable(name: str, **arguments: Any) -> Callable[[], torch.Tensor]:
 
 def softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
     yield Contender("torch", partial(torch.softmax, as_tensor(x), dim, out=as_tensor(out)))
+
+
+def log_softmax(x: Array, out: Array, dim: int = -1) -> Iterator[Contender]:
+    yield Contender("torch", partial(torch.log_softmax, as_tensor(x), dim, out=as_tensor(out)))
 
 
 def causal_softmax(x: Array, out: Array) -> Iterator[Contender]:
@@ -111,6 +119,14 @@ def softmax_backward(
     g, y, result = map(as_tensor, (grad_out, probabilities, out))
     backward = torch.ops.aten._softmax_backward_data.out
     yield Contender("torch", partial(backward, g, y, dim, y.dtype, grad_input=result))
+
+
+def log_softmax_backward(
+    grad_out: Array, log_probabilities: Array, out: Array, dim: int = -1
+) -> Iterator[Contender]:
+    g, y, result = map(as_tensor, (grad_out, log_probabilities, out))
+    backward = torch.ops.aten._log_softmax_backward_data.out
+    yield Contender("torch", partial(backward, g, y, dim, y.dtype, out=result))
 
 
 def causal_softmax_backward(

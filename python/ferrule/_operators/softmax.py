@@ -8,6 +8,8 @@ from ferrule._operators import Tensor, TensorT, modules, traced
 __all__ = [
     "causal_softmax",
     "causal_softmax_backward",
+    "log_softmax",
+    "log_softmax_backward",
     "softmax",
     "softmax_backward",
     "softmax_dropout",
@@ -32,6 +34,19 @@ def softmax(x: TensorT, dim: int = -1, *, dtype: Any = None, out: TensorT | None
     compiler = modules.get("torch.compiler")
     operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
     result: TensorT = operators.softmax(x, dim, dtype, out)
+    return result
+
+
+def log_softmax(
+    x: TensorT, dim: int = -1, *, dtype: Any = None, out: TensorT | None = None
+) -> TensorT:
+    """Compute ``x - max(x) - log(sum(exp(x - max(x))))``, with the arguments of `softmax`.
+
+    ``-inf`` stays ``-inf``. A row that is all ``-inf``, or holds ``+inf`` or NaN, is all NaN.
+    """
+    compiler = modules.get("torch.compiler")
+    operators = traced() if compiler and compiler.is_dynamo_compiling() else _native
+    result: TensorT = operators.log_softmax(x, dim, dtype, out)
     return result
 
 
@@ -108,6 +123,14 @@ def softmax_backward(
         out: Where to write. It overlaps neither input.
     """
     result: TensorT = _native.softmax_backward(grad_out, probabilities, dim, out)
+    return result
+
+
+def log_softmax_backward(
+    grad_out: Tensor, log_probabilities: TensorT, dim: int = -1, *, out: TensorT | None = None
+) -> TensorT:
+    """Return x's gradient, ``g - exp(y) * sum(g, dim)``. The arguments are `softmax_backward`'s."""
+    result: TensorT = _native.log_softmax_backward(grad_out, log_probabilities, dim, out)
     return result
 
 

@@ -73,6 +73,9 @@ def _cases() -> Iterator[Case]:
             yield Case(_arguments, (count,), 70, 14336, dtype)
             yield Case(_arguments, (count,), 90, 1900, dtype, weight="transposed")
             yield Case(_arguments, (count,), 601, 33, dtype, weight="transposed")
+        for count in range(1, 10):
+            yield Case(_arguments, (count,), 2500 // count, 259 + count, dtype, weight="transposed")
+        yield Case(_arguments, (1,), 70, 14336, dtype, weight="transposed")
         yield Case(_arguments, (601,), 333, 900, dtype, bias=("f32", "dense"))
         yield Case(_arguments, (), 5, 7, dtype, out="new")
     for size in range(1, 1101):

@@ -157,6 +157,9 @@ def _cases() -> Iterator[Case]:
             yield Case(_arguments, (41, lines), dtype, 0)
         for length in (256, 513, 1025, 4097, 8193):
             yield Case(_arguments, (length, 41), dtype, 0)
+        for shape, incoming in product([(70, 2), (70, 50)], (*LAYOUTS, "expanded")):
+            layouts = (incoming, "dense", "dense")
+            yield Case(_arguments, shape, dtype, int(shape[1] == 2), layouts)
         yield Case(_arguments, (9, 4100), dtype, 0)
         yield Case(_arguments, (), dtype)
     yield Case(_arguments, (1_100_003,), "f32")
@@ -166,6 +169,8 @@ def _causal_cases() -> Iterator[Case]:
     yield from _shared_cases()
     for dtype, shape in product(FLOATING_TYPES, [(1, 1), (5, 8, 8), (3, 50, 9), (2, 300, 301)]):
         yield Case(_hidden_nan, shape, dtype)
+    yield Case(_hidden_nan, (8, 36866), "f32")  # The diagonal crosses from one segment to the next.
+    yield Case(_arguments, (9, 11, 13), "f32", layouts=("transposed", "dense", "dense"))
 
 
 def _dropout_cases() -> Iterator[Case]:
@@ -189,6 +194,10 @@ def _dropout_cases() -> Iterator[Case]:
         for length in (*THRESHOLDS, *CLUSTER_THRESHOLDS[:4]):
             yield Case(_dropout, (2, length), dtype, bias=(length,))
         yield Case(_dropout, (), dtype, bias=())
+        for layout in ("dense", "transposed"):
+            addends = {"mask": (2, 3, 33001), "bias": (3, 33001)}
+            yield Case(_dropout, (2, 3, 33001), dtype, layout=layout, **addends)
+            yield Case(_dropout, (40, 70), dtype, layout=layout, mask=(40, 70), bias=(40, 70))
     for length in range(1, 1101):
         yield Case(_dropout, (3, length), DATA_TYPES[length % 3], mask=(length,))
     for shape in [(0, 5), (5, 0), (70000, 1, 3), (1, 70000, 3)]:
@@ -237,8 +246,8 @@ def _dropout_draw(draw: Draw) -> Case:
     return Case(_dropout, shape, draw.dtype(), 0, **bias)
 
 
-def _bytes_moved(probabilities: Array, **_: Any) -> int:
-    return 3 * probabilities.nbytes
+def _bytes_moved(grad_out: Array, **_: Any) -> int:
+    return 3 * grad_out.nbytes
 
 
 SOFTMAX = Spec(

@@ -1,5 +1,6 @@
 """What describes an operator, and how a case is checked against that description."""
 
+import copy
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -26,6 +27,12 @@ class Case:
             key if value is True else f"{key}={_spell(value)}" for key, value in options.items()
         ]
         self.name = " ".join(words)
+
+    def changed(self, change: Callable[[Arguments], Arguments]) -> "Case":
+        """Return the case of the same name whose arguments have passed through `change`."""
+        other = copy.copy(self)
+        other._build = lambda *given, **options: change(self._build(*given, **options))
+        return other
 
     def build(self, kind: type[Arena] = Arena) -> tuple[Arena, Arguments]:
         arena = kind(zlib.crc32(self.name.encode()))

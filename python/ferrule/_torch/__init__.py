@@ -36,6 +36,8 @@ def _halved(x: Tensor, *_: Any) -> Tensor:
 
 softmax = from_result(Operator("softmax", _SOFTMAX, _of_type))
 Operator("softmax_backward", f"{_GRADIENT}, SymInt dim, {_OUT}")
+log_softmax = from_result(Operator("log_softmax", _SOFTMAX, _of_type))
+Operator("log_softmax_backward", f"{_GRADIENT}, SymInt dim, {_OUT}")
 causal_softmax = from_result(Operator("causal_softmax", f"Tensor x, {_OUT}"))
 Operator("causal_softmax_backward", f"{_GRADIENT}, {_OUT}")
 softmax_dropout = SoftmaxDropout(

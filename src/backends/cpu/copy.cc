@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/copy.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
@@ -43,28 +43,6 @@ HWY_INLINE void CopyRow(const T* from, int64_t from_stride, T* to, int64_t to_st
 
 constexpr int kSmallestSquare = 4;
 
-// Each round interleaves the square's top and bottom halves.
-template <int kSide, class T>
-HWY_INLINE void TransposeSquare(const T* from, int64_t from_pitch, T* to, int64_t to_pitch) {
-  const hn::FixedTag<T, kSide> d;
-  hn::Vec<decltype(d)> lines[kSide];
-  HWY_UNROLL(16)
-  for (int i = 0; i < kSide; ++i) lines[i] = hn::LoadU(d, from + i * from_pitch);
-  HWY_UNROLL(4)
-  for (int round = 1; round < kSide; round *= 2) {
-    hn::Vec<decltype(d)> mixed[kSide];
-    HWY_UNROLL(16)
-    for (int i = 0; i < kSide; i += 2) {
-      mixed[i] = hn::InterleaveLower(d, lines[i / 2], lines[(i + kSide) / 2]);
-      mixed[i + 1] = hn::InterleaveUpper(d, lines[i / 2], lines[(i + kSide) / 2]);
-    }
-    HWY_UNROLL(16)
-    for (int i = 0; i < kSide; ++i) lines[i] = mixed[i];
-  }
-  HWY_UNROLL(16)
-  for (int i = 0; i < kSide; ++i) hn::StoreU(lines[i], d, to + i * to_pitch);
-}
-
 // `from` has dense columns and `to` dense rows. The shorter axis is the inner loop.
 template <int kSide, class T>
 HWY_NOINLINE void Transpose(const T* from, int64_t from_pitch, T* to, int64_t to_pitch,
@@ -79,8 +57,12 @@ HWY_NOINLINE void Transpose(const T* from, int64_t from_pitch, T* to, int64_t to
     CoverWithSpans<kSide>(std::min(rows, columns), [&](int64_t inner) FERRULE_INLINE {
       const int64_t row = rows_outside ? outer : inner;
       const int64_t column = rows_outside ? inner : outer;
-      TransposeSquare<kSide>(from + column * from_pitch + row, from_pitch,
-                             to + row * to_pitch + column, to_pitch);
+      const hn::FixedTag<T, kSide> d;
+      TransposeSquare(
+          d,
+          [&](int i)
+              FERRULE_INLINE { return hn::LoadU(d, from + (column + i) * from_pitch + row); },
+          to + row * to_pitch + column, to_pitch);
     });
   });
 }
@@ -95,11 +77,19 @@ void CopyMatrixOf(Matrix from, Matrix to, int64_t rows, int64_t columns) {
   if (to.row_stride == 1 && to.stride != 1) swap_axes();
   if (from.row_stride == 1 && from.stride != 1 && to.stride == 1 &&
       std::min(rows, columns) >= kSmallestSquare) {
-    return Transpose<16 / sizeof(T)>(from.Row<T>(0), from.stride, to.Row<T>(0), to.row_stride, rows,
-                                     columns);
+    constexpr int kSide = std::min<int>(kLanes<hn::ScalableTag<T>>, kHas32Registers ? 16 : 8);
+    return Transpose<kSide>(from.Row<T>(0), from.stride, to.Row<T>(0), to.row_stride, rows,
+                            columns);
   }
   if (from.row_stride == columns * from.stride && to.row_stride == columns * to.stride) {
     columns *= std::exchange(rows, 1);
+  } else if (kMasksAreFree && from.stride == 1 && to.stride == 1 &&
+             columns < kLanes<hn::ScalableTag<T>>) {
+    const hn::ScalableTag<T> d;
+    for (int64_t row = 0; row < rows; ++row) {
+      hn::StoreN(hn::LoadN(d, from.Row<T>(row), columns), d, to.Row<T>(row), columns);
+    }
+    return;
   } else if (columns < 8 && rows > columns) {
     swap_axes();
   }

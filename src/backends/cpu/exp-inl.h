@@ -41,6 +41,10 @@ struct ExpForF64 {  // 2.0e-17
       1.0178062445845774e-07, 7.072585949269223e-09, 4.4549605981865186e-10};
 };
 
+template <class T>
+using ExpFor = std::conditional_t<sizeof(T) == 2, ExpFor16Bits,
+                                  std::conditional_t<sizeof(T) == 4, ExpForF32, ExpForF64>>;
+
 // max(floor, v), and NaN where v is.
 template <class V>
 HWY_INLINE V AtLeast(V floor, V v) {

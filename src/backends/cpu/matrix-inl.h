@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/transpose-inl.h"
 #include "backends/cpu/words-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -135,35 +136,14 @@ HWY_NOINLINE void Multiply(const Product& product, int64_t rows, int64_t columns
   });
 }
 
-// Stores vector i of the transposed square of load(0), load(1)... at to + i * pitch.
-template <class Load>
-HWY_INLINE void TransposeWords(const Load& load, float* to, int64_t pitch) {
-  const Floats d;
-  FloatVector lines[kFloats];
-  HWY_UNROLL(16)
-  for (int i = 0; i < kFloats; ++i) lines[i] = load(i);
-  HWY_UNROLL(4)
-  for (int round = 1; round < kFloats; round *= 2) {
-    FloatVector mixed[kFloats];
-    HWY_UNROLL(16)
-    for (int i = 0; i < kFloats; i += 2) {
-      mixed[i] = hn::InterleaveWholeLower(d, lines[i / 2], lines[(i + kFloats) / 2]);
-      mixed[i + 1] = hn::InterleaveWholeUpper(d, lines[i / 2], lines[(i + kFloats) / 2]);
-    }
-    HWY_UNROLL(16)
-    for (int i = 0; i < kFloats; ++i) lines[i] = mixed[i];
-  }
-  HWY_UNROLL(16)
-  for (int i = 0; i < kFloats; ++i) hn::Store(lines[i], d, to + i * pitch);
-}
-
 // Makes kFloats dense rows into as many columns of a panel, padded with zeros to whole vectors.
 template <class T>
 HWY_NOINLINE void PackColumns(const RowList rows, int64_t length, float* panel) {
   int64_t i = 0;
   for (; i + kPerVector<T> <= length; i += kPerVector<T>, panel += kFloats * kPanelWidth) {
-    TransposeWords([&](int row) FERRULE_INLINE { return LoadWords(rows.Row<T>(row) + i); }, panel,
-                   kPanelWidth);
+    TransposeSquare(
+        Floats(), [&](int row) FERRULE_INLINE { return LoadWords(rows.Row<T>(row) + i); }, panel,
+        kPanelWidth);
   }
   if (i == length) return;
   HWY_ALIGN float last[kFloats][kFloats];
@@ -171,8 +151,9 @@ HWY_NOINLINE void PackColumns(const RowList rows, int64_t length, float* panel) 
   for (int row = 0; row < kFloats; ++row) {
     hn::Store(LoadWords(rows.Row<T>(row) + i, length - i), Floats(), last[row]);
   }
-  TransposeWords([&](int row) FERRULE_INLINE { return hn::Load(Floats(), last[row]); }, panel,
-                 kPanelWidth);
+  TransposeSquare(
+      Floats(), [&](int row) FERRULE_INLINE { return hn::Load(Floats(), last[row]); }, panel,
+      kPanelWidth);
 }
 
 // Lists `count` rows of a matrix, and then its last again until there are `listed`.

@@ -6,7 +6,7 @@
 #define FERRULE_CPU_REDUCE_INL_H_
 #endif
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {

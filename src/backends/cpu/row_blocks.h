@@ -4,10 +4,31 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
+#include <span>
 
 #include "core/rows.h"
 
 namespace ferrule::cpu {
+
+// If an operand is strided along its rows, its neighbours in memory may lie along an outer axis.
+// Returns the rows in an order whose blocks run along that axis.
+template <int kOperands>
+Rows<kOperands> InCacheOrder(Rows<kOperands> rows, std::span<const Operand> operands,
+                             int64_t length) {
+  constexpr int64_t kFewest = 8;  // Shorter rows or runs would waste the other operands' lines.
+  const auto strided = std::ranges::find_if(
+      operands, [](const Operand& operand) { return std::abs(operand.stride) > 1; });
+  if (strided == operands.end() || length < kFewest) return rows;
+  const auto distance = [&](const auto& axis) {
+    const int64_t stride = std::abs(axis.strides[strided - operands.begin()]);
+    return stride == 0 || axis.length < kFewest ? std::abs(strided->stride)
+                                                : std::min(stride, std::abs(strided->stride));
+  };
+  auto* closest = std::ranges::min_element(rows.axes, rows.axes + rows.rank, {}, distance);
+  std::rotate(rows.axes, closest, closest + 1);
+  return rows;
+}
 
 template <int kOperands>
 class RowBlocks {

@@ -4,7 +4,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/row_sums.cc"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
@@ -23,20 +23,31 @@ HWY_INLINE void Flush(Lane* recent, double* totals, int64_t count) {
 void FlushFloats(float* recent, double* totals, int64_t count) { Flush(recent, totals, count); }
 void FlushDoubles(double* recent, double* totals, int64_t count) { Flush(recent, totals, count); }
 
-void StoreRounded(const double* values, int64_t count, const Matrix& row) {
+template <class Number, class T>
+HWY_NOINLINE void RoundRow(const Number* from, int64_t count, const Matrix& to) {
   constexpr int64_t kAtOnce = 256;
-  double staging[kAtOnce];
+  const hn::ScalableTag<std::conditional_t<sizeof(T) == 8, double, Number>> lanes;
+  T staging[kAtOnce];
   for (int64_t first = 0; first < count; first += kAtOnce) {
     const int64_t part = std::min(kAtOnce, count - first);
-    const Matrix dense =
-        DenseStandIn(row.At(0, first), part, reinterpret_cast<std::byte*>(staging));
-    WithFloatingType(row.dtype, [&]<class T>(T) FERRULE_INLINE {
-      ForEachVector(hn::ScalableTag<double>(), 0, part, [&](auto d, int64_t i) FERRULE_INLINE {
-        StoreNarrow(d, hn::LoadU(d, values + first + i), dense.Row<T>(0) + i);
-      });
+    const Matrix dense = DenseStandIn(to.At(0, first), part, reinterpret_cast<std::byte*>(staging));
+    ForEachSpan(lanes, 0, part, [&](auto span) FERRULE_INLINE {
+      span.Store({LoadWide(lanes, from + first + span.begin),
+                  LoadWide(lanes, from + first + span.begin + span.kN)},
+                 dense.Row<T>(0));
     });
-    Scatter(dense, row.At(0, first), 1, part);
+    Scatter(dense, to.At(0, first), 1, part);
   }
+}
+
+void StoreRounded(const Matrix& from, const Matrix& to, int64_t rows, int64_t columns) {
+  WithFloatingType(to.dtype, [&]<class T>(T) FERRULE_INLINE {
+    for (int64_t row = 0; row < rows; ++row) {
+      from.dtype == FERRULE_F32
+          ? RoundRow<float, T>(from.Row<float>(row), columns, to.At(row, 0))
+          : RoundRow<double, T>(from.Row<double>(row), columns, to.At(row, 0));
+    }
+  });
 }
 
 }  // namespace
@@ -58,8 +69,8 @@ void Flush(double* recent, double* totals, int64_t count) {
   HWY_DYNAMIC_DISPATCH(FlushDoubles)(recent, totals, count);
 }
 
-void StoreRounded(const double* values, int64_t count, const Matrix& row) {
-  HWY_DYNAMIC_DISPATCH(StoreRounded)(values, count, row);
+void StoreRounded(const Matrix& from, const Matrix& to, int64_t rows, int64_t columns) {
+  HWY_DYNAMIC_DISPATCH(StoreRounded)(from, to, rows, columns);
 }
 
 }  // namespace ferrule::cpu

@@ -11,8 +11,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cpu/rows-inl.h"
 #include "backends/cpu/scratch.h"
-#include "backends/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {

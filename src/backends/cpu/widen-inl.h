@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "backends/cpu/copy.h"
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {

@@ -34,7 +34,7 @@ HWY_INLINE FloatVector LoadWords(const T* from) {
   }
 }
 
-// `count` elements, fewer than a vector's worth, and then zeros.
+// `count` elements, at most a vector's worth, and then zeros.
 template <class T>
 HWY_INLINE FloatVector LoadWords(const T* from, int64_t count) {
   if constexpr (kPaired<T>) {
@@ -56,18 +56,33 @@ HWY_INLINE FloatVector MulAddWords(FloatVector a, FloatVector b, FloatVector sum
   }
 }
 
-// Two vectors of words for as many columns, from column `i` of rows[0] and, if paired, of rows[1].
-template <class T>
-HWY_INLINE VectorPair<Floats> LoadColumnWords(const T* const* rows, int64_t i) {
+// Two vectors of words for as many columns. load(row, i) gives a row's elements from column i on,
+// for row 0 and, if paired, row 1.
+template <class T, class Load>
+HWY_INLINE VectorPair<Floats> ColumnWords(const Load& load) {
   if constexpr (kPaired<T>) {
     const hn::ScalableTag<uint16_t> halves;
-    const auto first = hn::BitCast(halves, LoadWords(rows[0] + i));
-    const auto second = hn::BitCast(halves, LoadWords(rows[1] + i));
+    const auto first = hn::BitCast(halves, load(0, 0));
+    const auto second = hn::BitCast(halves, load(1, 0));
     return {hn::BitCast(Floats(), hn::InterleaveWholeLower(halves, first, second)),
             hn::BitCast(Floats(), hn::InterleaveWholeUpper(halves, first, second))};
   } else {
-    return {LoadWords(rows[0] + i), LoadWords(rows[0] + i + kFloats)};
+    return {load(0, 0), load(0, kFloats)};
   }
+}
+
+template <class T>
+HWY_INLINE VectorPair<Floats> LoadColumnWords(const T* const* rows, int64_t first) {
+  return ColumnWords<T>([&](int row, int64_t i)
+                            FERRULE_INLINE { return LoadWords(rows[row] + first + i); });
+}
+
+// `count` columns, and then zeros.
+template <class T>
+HWY_INLINE VectorPair<Floats> LoadFirstColumnWords(const T* const* rows, int64_t count) {
+  return ColumnWords<T>([&](int row, int64_t i) FERRULE_INLINE {
+    return LoadWords(rows[row] + i, std::clamp<int64_t>(count - i, 0, kPerVector<T>));
+  });
 }
 
 // One vector of words from vectors[0] and, if paired, vectors[1].

@@ -83,5 +83,7 @@ inline constexpr float kLog2E = 1.44269504F;
 
 FERRULE_DEVICE float Exp(float x) { return Vendor::Exp2(x * kLog2E); }
 FERRULE_DEVICE double Exp(double x) { return exp(x); }
+FERRULE_DEVICE float Log(float x) { return logf(x); }
+FERRULE_DEVICE double Log(double x) { return log(x); }
 
 }  // namespace ferrule::gpu

@@ -22,14 +22,15 @@ using enum ActivationParams::Role;
 using Function = ActivationParams::Function;
 
 constexpr int64_t kTileElements = 4096;
+constexpr int64_t kStagingBytes = kTileElements * sizeof(float);
 
-// Dense rows.
 struct Tile {
   Matrix operands[kRoles];
   int64_t rows;
   int64_t length;
 };
 
+// For dense rows.
 template <Function kFunction, class T, bool kGated>
 HWY_NOINLINE void ActivateTile(const Tile& tile, Streamer& earlier) {
   constexpr int64_t kAhead = 2048;
@@ -72,8 +73,10 @@ HWY_NOINLINE void ActivateTile(const Tile& tile, Streamer& earlier) {
   }
 }
 
+using Kernel = void (*)(const Tile&, Streamer&);
+
 template <class T>
-auto KernelFor(Function function, bool gated) {
+Kernel KernelFor(Function function, bool gated) {
   using enum Function;
   if (function == kSilu) return ActivateTile<kSilu, T, true>;
   if (function == kGelu)
@@ -81,27 +84,49 @@ auto KernelFor(Function function, bool gated) {
   return gated ? ActivateTile<kGeluTanh, T, true> : ActivateTile<kGeluTanh, T, false>;
 }
 
+// For rows, of any layout, that would leave most lanes idle.
+void ActivatePacked(Kernel kernel, const Tile& rows, std::byte* staging) {
+  Tile packed = rows;
+  packed.length *= std::exchange(packed.rows, 1);
+  for (const int role : {kOut, kGate, kUp}) {
+    const Matrix& given = rows.operands[role];
+    Matrix& own = packed.operands[role];
+    const bool is_packed = given.has_dense_rows() && given.row_stride == rows.length;
+    own = {is_packed ? given.data : staging + role * kStagingBytes, given.dtype, rows.length, 1};
+    const bool is_read = role == kGate || (role == kUp && given.data != rows.operands[kGate].data);
+    if (role == kUp && !is_read) own = packed.operands[kGate];
+    if (is_read && !is_packed) cpu::CopyMatrix(given, own, rows.rows, rows.length);
+  }
+  Streamer idle;
+  kernel(packed, idle);
+  if (const Matrix& out = rows.operands[kOut]; out.data != packed.operands[kOut].data) {
+    cpu::CopyMatrix(packed.operands[kOut], out, rows.rows, rows.length);
+  }
+}
+
 void Activation(const Context& context, const ActivationParams& params) {
   const bool gated = params.operands[kUp].data != nullptr;
-  void (*kernel)(const Tile&, Streamer&) = nullptr;
+  Kernel kernel = nullptr;
   WithDataType(params.operands[kOut].dtype,
                [&]<class T>(T) HWY_ATTR { kernel = KernelFor<T>(params.function, gated); });
   const bool dense = params.operands[kOut].stride == 1 && params.operands[kGate].stride == 1;
+  const bool packs = params.length < 2 * kFloats && params.rows.count > 1;  // Into one row.
+  const Rows<kRoles> rows = InCacheOrder(params.rows, params.operands, params.length);
   // Strided tiles are tall, in case their columns are what is dense.
-  const int64_t pieces =
-      CeilDiv(params.length, dense || params.rows.count == 1 ? kTileElements : kTileElements / 32);
+  const int64_t pieces = CeilDiv(
+      params.length, kTileElements / (dense ? 1 : std::min<int64_t>(rows.inner().length, 32)) /
+                         kCacheLine * kCacheLine);
   const int64_t width =
       pieces == 1 ? params.length : RoundUp<int64_t>(CeilDiv(params.length, pieces), kCacheLine);
-  const RowBlocks<kRoles> blocks(params.rows, kTileElements / width);
-  constexpr int64_t kStagingBytes = kTileElements * sizeof(float);
+  const RowBlocks<kRoles> blocks(rows, kTileElements / width);
   const int64_t size = SizeOf(params.operands[kOut].dtype);
   const bool streams =
-      dense && blocks.most_rows() == 1 &&
+      dense && !packs && blocks.most_rows() == 1 &&
       params.operands[kOut].data != params.operands[kGate].data &&
       params.rows.count * params.length * size * (gated ? 3 : 2) >= 2 * kStreamingBytes;
   Team team(context, {.items = blocks.count() * pieces,
-                      .item_cost = blocks.most_rows() * (width + 16),
-                      .worker_bytes = dense && !streams ? 0 : kRoles * kStagingBytes});
+                      .item_cost = blocks.most_rows() * (width + (packs ? 4 : 16)),
+                      .worker_bytes = dense && !streams && !packs ? 0 : kRoles * kStagingBytes});
   team.Run([&](Worker& worker) HWY_ATTR {
     Streamer streamer;
     int turn = 0;
@@ -111,9 +136,13 @@ void Activation(const Context& context, const ActivationParams& params) {
       const int64_t length = std::min(width, params.length - begin);
       if (length <= 0) return;
       const auto part = [&](int role) {
-        return RowOf(params.operands[role], block.offsets[role], params.rows.inner().strides[role])
+        return RowOf(params.operands[role], block.offsets[role], rows.inner().strides[role])
             .At(0, begin);
       };
+      if (packs)
+        return ActivatePacked(
+            kernel, {{part(kOut), part(kGate), part(gated ? kUp : kGate)}, block.rows, length},
+            worker.scratch());
       const auto gather = [&](int role) {
         return Gather(part(role), block.rows, length, worker.scratch() + role * kStagingBytes);
       };

@@ -13,12 +13,15 @@
 
 #include "backends/cpu/copy.h"
 #include "backends/cpu/reduce-inl.h"
-#include "ops/norm/norm.h"
+#include "ops/norm/cpu_moments.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kMostNormRows = 32;
+// A row whose mean square lies outside these is scaled first.
+inline constexpr float kLeastSquare = 0x1p-44F;
+inline constexpr float kMostSquare = 0x1p80F;
 
 // Dense rows of x and, for the gradient, of g.
 struct NormTile {
@@ -28,20 +31,59 @@ struct NormTile {
   const float* weight;  // Padded with zeros to whole spans.
   int64_t rows;
   int64_t length;
+  float share;  // 1 / length.
 };
 
 // With v = x * scale - centre, a row's normalised x is n = v * gain + offset. With h = g * weight,
 // x's gradient is (h - mean(h) - n * mean(h * n)) * gain * scale.
-template <class T, bool kCentres, bool kBackward>
-class NormStatistics {
- public:
+struct NormFactors {
   using PerRow = float[kMostNormRows];
+  static constexpr Floats d = {};
 
+  template <bool kShifted>
+  HWY_INLINE FloatVector Shift(FloatVector x, int64_t row) const {
+    return kShifted ? hn::MulSub(x, hn::Set(d, scale[row]), hn::Set(d, centre[row])) : x;
+  }
+
+  template <bool kShifted, bool kCentres>
+  HWY_INLINE FloatVector Normalise(FloatVector x, int64_t row) const {
+    const auto v = Shift<kShifted>(x, row);
+    if (!kCentres) return hn::Mul(v, hn::Set(d, gain[row]));
+    return hn::MulAdd(v, hn::Set(d, gain[row]), hn::Set(d, offset[row]));
+  }
+
+  // From the whole of a row. `shifted` must then be set.
+  void Take(int64_t row, const Moments& whole, double eps) {
+    const double variance = whole.squares / whole.count;
+    const double mean_square = variance + whole.mean * whole.mean;
+    const bool is_moderate =
+        mean_square == 0 || (mean_square > kLeastSquare && mean_square < kMostSquare);
+    scale[row] = is_moderate ? 1 : ScaleNear(std::sqrt(mean_square));
+    centre[row] = static_cast<float>(whole.mean * scale[row]);
+    const double true_gain = 1 / std::sqrt(variance + eps);
+    gain[row] = static_cast<float>(true_gain / scale[row]);
+    offset[row] = static_cast<float>((centre[row] - whole.mean * scale[row]) * gain[row]);
+    mean_h[row] = static_cast<float>(whole.h / whole.count);
+    mean_hn[row] = static_cast<float>(whole.products / whole.count * true_gain);
+  }
+
+  // A power of two that brings `size` near 1.
+  static float ScaleNear(double size) {
+    return size > 0 ? std::ldexp(1.0F, -std::clamp(std::ilogb(size), -80, 100)) : 1;
+  }
+
+  bool shifted;  // If not, every scale is 1 and every centre 0, and neither is set.
+  HWY_ALIGN PerRow scale, centre, gain, offset, mean_h, mean_hn;
+};
+
+template <class T, bool kCentres, bool kBackward>
+class NormStatistics : public NormFactors {
+ public:
   HWY_INLINE NormStatistics(const NormParams& params, const NormTile& tile) {
     for (int64_t row = 0; row < tile.rows; ++row) SumRow<false>(tile, row);
     AddUp(tile);
     shifted = false;
-    ForEachGroup(params, tile, [&](int64_t row, const Means& means) FERRULE_INLINE {
+    ForEachGroup(tile, [&](int64_t row, const Means& means) FERRULE_INLINE {
       const auto doubtful = hn::Or(IsExtreme(means), Cancels(means));
       shifted |= !hn::AllFalse(d, hn::And(doubtful, hn::FirstN(d, tile.rows - row)));
       Finish(row, means, Gain(params, means));
@@ -49,25 +91,22 @@ class NormStatistics {
     if (HWY_UNLIKELY(shifted)) MeasureCarefully(params, tile);
   }
 
-  template <bool kShifted>
-  HWY_INLINE FloatVector Shift(FloatVector x, int64_t row) const {
-    return kShifted ? hn::MulSub(x, hn::Set(d, scale[row]), hn::Set(d, centre[row])) : x;
+  // For a tile that is a segment of longer rows.
+  Moments MomentsOf(int64_t row, int64_t length) const {
+    const auto sum = [&](Term term) -> double { return IsNeeded(term) ? sums_[term][row] : 0; };
+    const auto count = static_cast<double>(length);
+    const double unit = shifted ? 1 / static_cast<double>(scale[row]) : 1;
+    const double residue = sum(kV) / count;
+    return {.count = count,
+            .mean = ((shifted ? centre[row] : 0) + residue) * unit,
+            .squares = std::max(sum(kSquare) - residue * sum(kV), 0.0) * unit * unit,
+            .h = sum(kH),
+            .products = (sum(kHV) - residue * sum(kH)) * unit};
   }
-
-  template <bool kShifted>
-  HWY_INLINE FloatVector Normalise(FloatVector x, int64_t row) const {
-    const auto v = Shift<kShifted>(x, row);
-    if (!kCentres) return hn::Mul(v, hn::Set(d, gain[row]));
-    return hn::MulAdd(v, hn::Set(d, gain[row]), hn::Set(d, offset[row]));
-  }
-
-  bool shifted;  // If not, every scale is 1 and every centre 0, and neither is set.
-  HWY_ALIGN PerRow scale, centre, gain, offset, mean_h, mean_hn;
 
  private:
   enum Term : uint8_t { kSquare, kV, kHV, kH, kTerms };
   using Means = std::array<FloatVector, kTerms>;
-  static constexpr Floats d = {};
 
   static HWY_INLINE Means Zeros() { return {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)}; }
 
@@ -134,12 +173,11 @@ class NormStatistics {
 
   // Calls visit(row, means) with a lane for each row from `row` on.
   template <class Visit>
-  HWY_INLINE void ForEachGroup(const NormParams& params, const NormTile& tile,
-                               const Visit& visit) const {
+  HWY_INLINE void ForEachGroup(const NormTile& tile, const Visit& visit) const {
     for (int64_t row = 0; row < tile.rows; row += kFloats) {
       Means means = Zeros();
       ForEachTerm([&](int term) FERRULE_INLINE {
-        means[term] = hn::Mul(hn::Load(d, sums_[term] + row), hn::Set(d, params.share));
+        means[term] = hn::Mul(hn::Load(d, sums_[term] + row), hn::Set(d, tile.share));
       });
       visit(row, means);
     }
@@ -152,7 +190,7 @@ class NormStatistics {
     };
     const auto products_fit =
         hn::Or(between(0x1p-100F, hn::Abs(means[kHV]), 0x1p100F), hn::Eq(means[kHV], hn::Zero(d)));
-    return hn::Not(hn::And(between(0x1p-44F, means[kSquare], 0x1p80F), products_fit));
+    return hn::Not(hn::And(between(kLeastSquare, means[kSquare], kMostSquare), products_fit));
   }
 
   // Whether the mean is large beside the spread.
@@ -178,21 +216,18 @@ class NormStatistics {
     hn::Store(hn::Mul(hn::NegMulAdd(means[kV], means[kH], means[kHV]), gains), d, mean_hn + row);
   }
 
-  // A power of two that brings the row's largest value near 1.
   static float ScaleFor(const NormTile& tile, int64_t row) {
     auto largest = hn::Zero(d);
     ReadRow(d, tile.x.Row<const T>(row), tile.length, hn::Zero(d),
             [&](int64_t, auto v) FERRULE_INLINE { largest = hn::Max(largest, hn::Abs(v)); });
-    const float most = hn::ReduceMax(d, largest);
-    return most > 0 ? std::ldexp(1.0F, -std::clamp(std::ilogb(most), -80, 100)) : 1;
+    return ScaleNear(hn::ReduceMax(d, largest));
   }
 
   // Sums again each row that `picks` and for which adjust(row) changes something.
   template <class Picks, class Adjust>
-  HWY_INLINE void Revisit(const NormParams& params, const NormTile& tile, const Picks& picks,
-                          const Adjust& adjust) {
+  HWY_INLINE void Revisit(const NormTile& tile, const Picks& picks, const Adjust& adjust) {
     bool changed = false;
-    ForEachGroup(params, tile, [&](int64_t first, const Means& means) FERRULE_INLINE {
+    ForEachGroup(tile, [&](int64_t first, const Means& means) FERRULE_INLINE {
       uint64_t picked =
           hn::BitsFromMask(d, hn::And(picks(means), hn::FirstN(d, tile.rows - first)));
       for (; picked != 0; picked &= picked - 1) {
@@ -211,15 +246,15 @@ class NormStatistics {
   HWY_NOINLINE void MeasureCarefully(const NormParams& params, const NormTile& tile) {
     std::fill_n(scale, kMostNormRows, 1);
     std::fill_n(centre, kMostNormRows, 0);
-    Revisit(params, tile, IsExtreme,
+    Revisit(tile, IsExtreme,
             [&](int64_t row) HWY_ATTR { return (scale[row] = ScaleFor(tile, row)) != 1; });
     if (kCentres) {
-      Revisit(params, tile, Cancels, [&](int64_t row) HWY_ATTR {
-        centre[row] = sums_[kV][row] * params.share;
+      Revisit(tile, Cancels, [&](int64_t row) HWY_ATTR {
+        centre[row] = sums_[kV][row] * tile.share;
         return true;
       });
     }
-    ForEachGroup(params, tile, [&](int64_t first, const Means& means) FERRULE_INLINE {
+    ForEachGroup(tile, [&](int64_t first, const Means& means) FERRULE_INLINE {
       HWY_ALIGN float variances[kFloats];
       hn::Store(Variance(means), d, variances);
       hn::Store(Gain(params, means), d, gain + first);

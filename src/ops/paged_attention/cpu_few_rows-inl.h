@@ -54,7 +54,7 @@ class FewRowAttention {
       for_each_head([&](const Group& group)
                         FERRULE_INLINE { ReadValues(reader, tile, next, group); });
     };
-    ForEachTile<kKeys>(params_, task, KeysAtOnce(), attend);
+    ForEachTile<kKeys>(params_, task, KeysInTile(), attend);
     for_each_head([&](const Group& group) FERRULE_INLINE {
       for (int64_t i = 0; i < group.rows; ++i) {
         const float weight = hn::ReduceSum(Floats(), hn::Load(Floats(), group.states[i].weights));
@@ -140,7 +140,7 @@ class FewRowAttention {
 
   HWY_INLINE void ReadKeys(Reader& reader, const Tile& tile, const Group& group) const {
     const int64_t count = tile.keys.size();
-    const RowList keys = reader.dense.Of(params_.keys, tile.Keys(params_, group.head), count);
+    const RowList keys = reader.dense.Unpadded(params_.keys, tile.Keys(params_, group.head), count);
     for (int64_t key = 0; key < count; key += kFloats) {
       const RowsAhead ahead =
           reader.keys.Follows(group.head)
@@ -149,7 +149,7 @@ class FewRowAttention {
       TakeDots<T>({.words = group.queries,
                    .pitch = query_pitch_,
                    .rows = group.rows,
-                   .depth = query_pitch_ * kPerWord<T>,
+                   .depth = kMasksAreFree ? params_.keys.dim : query_pitch_ * kPerWord<T>,
                    .many = keys.From(key),
                    .ahead = ahead,
                    .sums = group.scores + key,
@@ -170,7 +170,8 @@ class FewRowAttention {
   HWY_INLINE void ReadValues(Reader& reader, const Tile& tile, const Tile& next,
                              const Group& group) const {
     const int64_t count = tile.keys.size();
-    const RowList values = reader.dense.Of(params_.values, tile.Values(params_, group.head), count);
+    const RowList values =
+        reader.dense.Unpadded(params_.values, tile.Values(params_, group.head), count);
     RowsAhead ahead[kKeys / kRun];
     for (int64_t key = 0; key < kKeys; key += kRun) {
       ahead[key / kRun] =
@@ -186,7 +187,7 @@ class FewRowAttention {
   }
 
   // Fewer where tokens are large, so that what is prefetched is still in the cache when it is read.
-  int64_t KeysAtOnce() const {
+  int64_t KeysInTile() const {
     const int64_t token_bytes = params_.keys.heads * params_.keys.dim * SizeOf(params_.cache_dtype);
     if (token_bytes <= 1024) return kKeys;
     return token_bytes <= 2048 ? kKeys / 2 : kRun;
@@ -237,9 +238,10 @@ class FewRowAttention {
                               const RowsAhead (&ahead)[kKeys / kRun], int64_t count,
                               float* sums) const {
     int64_t column = 0;
-    for (; column + kPanelWidth <= value_pitch_; column += kPanelWidth)
+    for (; column + kPanelWidth <= (kMasksAreFree ? params_.values.dim : value_pitch_);
+         column += kPanelWidth)
       AddColumns<kRows, kPanelVectors>(weights, values, ahead, count, column, sums);
-    if (kPanelVectors > 2 && column < value_pitch_)
+    for (; kPanelVectors > 2 && column < value_pitch_; column += 2 * kFloats)
       AddColumns<kRows, 2>(weights, values, ahead, count, column, sums);
   }
 
@@ -253,6 +255,7 @@ class FewRowAttention {
     const int64_t fetch_step =
         ahead[0].is_gapless ? kVectors * kFloats * size : ahead[0].row_stride;
     const int64_t fetch_start = column * size * (ahead[0].is_gapless ? kRun : 1);
+    const int64_t width = std::min(params_.values.dim - column, 2 * kFloats);
     uintptr_t fetch = 0;
     for (int64_t key = 0; key < count; key += kPerWord<T>, ++weights) {
       if ((key & (kRun - 1)) == 0) fetch = ahead[key / kRun].address + fetch_start;
@@ -263,7 +266,8 @@ class FewRowAttention {
       }
       FloatVector columns[kVectors];
       for (int v = 0; v < kVectors; v += 2) {
-        const auto pair = LoadColumnWords(rows, v * kFloats);
+        const auto pair = kMasksAreFree && kVectors == 2 ? LoadFirstColumnWords(rows, width)
+                                                         : LoadColumnWords(rows, v * kFloats);
         columns[v] = pair.low;
         columns[v + 1] = pair.high;
       }

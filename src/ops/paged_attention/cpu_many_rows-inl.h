@@ -219,7 +219,8 @@ class ManyRowAttention {
     for (int64_t first = 0; first < panel.rows.size(); first += kFloats) {
       for (int64_t i = 0; i < dim; i += kFloats) {
         const float* square = panel.sums + i * kPanelWidth + first;
-        TransposeWords(
+        TransposeSquare(
+            Floats(),
             [&](int line)
                 FERRULE_INLINE { return hn::Load(Floats(), square + line * kPanelWidth); },
             rows + i, dim);

@@ -10,7 +10,7 @@
 
 #include <limits>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/rows-inl.h"
 #include "ops/paged_attention/cpu_plan.h"
 
 HWY_BEFORE_NAMESPACE();

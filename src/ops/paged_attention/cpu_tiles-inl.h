@@ -91,6 +91,12 @@ class DenseRows {
     return Stage(cache, rows, count);
   }
 
+  // Likewise, but they may end at `dim`.
+  HWY_INLINE RowList Unpadded(const PagedCache& cache, RowList rows, int64_t count) {
+    if (kMasksAreFree && SizeOf(dtype_) > 1 && cache.cache_stride == 1) return rows;
+    return Of(cache, rows, count);
+  }
+
  private:
   HWY_NOINLINE RowList Stage(const PagedCache& cache, RowList rows, int64_t count) {
     const int64_t dim = cache.dim;

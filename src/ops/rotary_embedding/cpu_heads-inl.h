@@ -7,7 +7,7 @@
 #endif
 
 #include "backends/cpu/copy.h"
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/rows-inl.h"
 #include "ops/rotary_embedding/rotary_embedding.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -35,6 +35,7 @@ SoftmaxParams DescribeRows(const SoftmaxViews& views, const View& model, int dim
   SoftmaxParams params;
   params.length = model.rank == 0 ? 1 : model.shape[dim];
   params.plain = plain;
+  params.logarithm = false;
   params.queries = 0;
   params.zero_masked_rows = false;
   params.dropout = {};

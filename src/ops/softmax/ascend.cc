@@ -1,3 +1,4 @@
+#include <aclnnop/aclnn_logsoftmax.h>
 #include <aclnnop/aclnn_softmax.h>
 
 #include "backends/ascend/kernel.h"
@@ -16,11 +17,14 @@ Tensor SoftmaxFor(Plan& plan, const Tensor& target, const Tensor& scores, int64_
   return result;
 }
 
-void Plain(Plan& plan, const Lines& lines) {
+void Plain(Plan& plan, const Lines& lines, bool logarithm) {
   const Tensor x = lines.Operand(kInput, "x");
   const Tensor out = lines.Operand(kOut, "out");
   const Tensor scores = x.dtype == out.dtype ? x : Dense(plan, x, ACL_FLOAT);
-  Deliver(plan, out, SoftmaxFor(plan, out, scores, lines.axis()));
+  if (!logarithm) return Deliver(plan, out, SoftmaxFor(plan, out, scores, lines.axis()));
+  const Tensor result = Staging(plan, out, scores.dtype, scores);
+  FERRULE_ACLNN(plan, LogSoftmax, scores, lines.axis(), result);
+  Deliver(plan, out, result);
 }
 
 void Causal(Plan& plan, const Lines& lines, const Tensor& hidden) {
@@ -63,7 +67,7 @@ void WithDropout(Plan& plan, const Lines& lines, const Dropout& dropout) {
 
 void Softmax(Plan& plan, const SoftmaxParams& params) {
   const Lines lines(params);
-  if (params.plain) return Plain(plan, lines);
+  if (params.plain) return Plain(plan, lines, params.logarithm);
   if (params.queries > 0) return Causal(plan, lines, HiddenKeys(plan, params));
   WithDropout(plan, lines, params.dropout);
 }

@@ -21,6 +21,9 @@ namespace ferrule::cpu {
 
 using RowBlock = RowBlocks<SoftmaxParams::kRoles>::Block;
 
+// What an inner loop is compiled for.
+enum class Variant : uint8_t { kPlain, kCausal, kDropout, kLogarithm };
+
 struct TileShape {
   int64_t lines;
   int64_t width;

@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/cpu/vectors-inl.h"
+#include "backends/cpu/rows-inl.h"
 #include "ops/softmax/cpu_plan.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -6,6 +6,8 @@
 #define FERRULE_SOFTMAX_CPU_STATISTICS_INL_H_
 #endif
 
+#include <hwy/contrib/math/math-inl.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -22,7 +24,7 @@ struct Statistics {
   // Never below the lowest finite value, so a row of -inf has exponentials of 0 rather than NaN.
   Lane* maxima;
   Lane* sums;
-  Lane* factors;  // What turns exponentials into probabilities.
+  Lane* factors;  // What turns exponentials into probabilities, or is added to exponents.
 
   Statistics operator+(int64_t offset) const {
     return {maxima + offset, sums + offset, factors + offset};
@@ -133,13 +135,15 @@ HWY_NOINLINE void FindMaximaAcross(const Matrix tile, const TileShape shape,
 // Turns a block's maxima and sums into its factors.
 template <class Lane>
 HWY_NOINLINE void FindFactors(const SoftmaxPlan& plan, int64_t rows, const Statistics<Lane> block) {
-  using Exact = std::conditional_t<std::is_same_v<Lane, double>, ExpForF64, ExpForF32>;
   // A row of -inf sums to 0, and its exponentials are 0: times infinity they give NaN.
   const Lane if_empty = plan.params.zero_masked_rows ? 0 : std::numeric_limits<Lane>::infinity();
+  const bool logarithm = plan.params.logarithm;
   const int64_t step = plan.padded_rows;
   const int64_t end = plan.segments * step;
   ForEachVector(hn::ScalableTag<Lane>(), 0, rows, [&](auto d, int64_t row) FERRULE_INLINE {
     const auto invert = [&](auto sum) FERRULE_INLINE {
+      if (logarithm)
+        return hn::IfThenElse(hn::Gt(sum, hn::Zero(d)), hn::Neg(hn::Log(d, sum)), hn::NaN(d));
       return hn::IfThenElse(hn::Eq(sum, hn::Zero(d)), hn::Set(d, if_empty),
                             hn::Div(hn::Set(d, 1), sum));
     };
@@ -152,14 +156,15 @@ HWY_NOINLINE void FindFactors(const SoftmaxPlan& plan, int64_t rows, const Stati
     auto sum = hn::Zero(d);
     auto lost = hn::Zero(d);
     for (int64_t i = row; i < end; i += step) {
-      const auto weight =
-          ExpOfNonPositive<Exact>(d, hn::Sub(hn::LoadU(d, block.maxima + i), largest));
-      hn::StoreU(weight, d, block.factors + i);
+      const auto exponent = hn::Sub(hn::LoadU(d, block.maxima + i), largest);
+      const auto weight = ExpOfNonPositive<ExpFor<Lane>>(d, exponent);
+      hn::StoreU(logarithm ? exponent : weight, d, block.factors + i);
       AddCompensated(hn::Mul(weight, hn::LoadU(d, block.sums + i)), sum, lost);
     }
     const auto inverse = invert(hn::Add(sum, lost));
     for (int64_t i = row; i < end; i += step) {
-      hn::StoreU(hn::Mul(hn::LoadU(d, block.factors + i), inverse), d, block.factors + i);
+      const auto own = hn::LoadU(d, block.factors + i);
+      hn::StoreU(logarithm ? hn::Add(own, inverse) : hn::Mul(own, inverse), d, block.factors + i);
     }
   });
 }

@@ -1,6 +1,6 @@
 // The loop in which softmax spends its time. It exponentiates one tile into scratch while it writes
 // the tile before out of that same scratch, and fetches the tile after. The exponential is bound by
-// its latency, so the rest comes almost free.
+// its latency, so the rest comes almost free. log_softmax keeps the exponents instead.
 #if defined(FERRULE_SOFTMAX_CPU_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef FERRULE_SOFTMAX_CPU_TILE_INL_H_
 #undef FERRULE_SOFTMAX_CPU_TILE_INL_H_
@@ -85,7 +85,7 @@ class LineStatistics<D, true> {
 };
 
 // Runs lines [first, end) of the pass.
-template <class Precision, bool kAcross, bool kDropout, class In, class Out>
+template <class Precision, bool kAcross, Variant kVariant, class In, class Out>
 HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, int64_t first,
                               int64_t end) {
   using Lane = typename Precision::Lane;
@@ -93,6 +93,8 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
   const D d;
   constexpr int64_t kN = kLanes<D>;
   constexpr int64_t kPair = 2 * kN;
+  constexpr bool kLogarithm = kVariant == Variant::kLogarithm;
+  constexpr Range kRange = kLogarithm ? Range::kAny : Range::kModerate;
   constexpr int64_t kPeriod = (sizeof(Out) > 2 ? 8 : 16) * kPair;
 
   const Lines read = pass.read;
@@ -111,8 +113,8 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
     // The mask applies before the factor, so that a NaN row is NaN throughout.
     const auto probability = [&](int64_t i) FERRULE_INLINE {
       auto v = hn::LoadU(d, kept + i);
-      if constexpr (kDropout) v = ApplyKeepMask(d, v, keep + i);
-      return hn::Mul(v, statistics.Factor(i));
+      if constexpr (kVariant == Variant::kDropout) v = ApplyKeepMask(d, v, keep + i);
+      return kLogarithm ? hn::Add(v, statistics.Factor(i)) : hn::Mul(v, statistics.Factor(i));
     };
     const auto prefetch = [&](int64_t i) FERRULE_INLINE {
       PrefetchBytes(read.next.Address<Out>(line) + i * sizeof(Out), kPair * sizeof(Out));
@@ -120,13 +122,13 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
     };
     const auto exponentiate = [&]<size_t kCount>(int64_t i, hn::Vec<D>(&x)[kCount]) FERRULE_INLINE {
       for (size_t k = 0; k < kCount; ++k) x[k] = hn::Sub(x[k], statistics.Largest(i + k * kN));
+      for (size_t k = 0; kLogarithm && k < kCount; ++k) hn::Store(x[k], d, kept + i + k * kN);
       ExpOfNonPositive<Precision>(d, x);
-      for (size_t k = 0; k < kCount; ++k) hn::Store(x[k], d, kept + i + k * kN);
+      for (size_t k = 0; !kLogarithm && k < kCount; ++k) hn::Store(x[k], d, kept + i + k * kN);
     };
 
     // The end of the write goes first, before new exponentials replace those that it needs.
-    if (both_end < written.width)
-      WriteRow<Range::kModerate>(d, out, both_end, written.width, probability);
+    if (both_end < written.width) WriteRow<kRange>(d, out, both_end, written.width, probability);
     if (read.width == 0) continue;
 
     int64_t i = 0;
@@ -138,7 +140,7 @@ HWY_NOINLINE void RunTilePass(const TilePass<typename Precision::Lane>& pass, in
         // Loads go before stores, which they would wait for if the addresses looked alike.
         hn::Vec<D> x[2] = {LoadWide(d, in + i), LoadWide(d, in + i + kN)};
         if (HWY_LIKELY(i < both_end)) {
-          StorePair<Range::kModerate>(d, {probability(i), probability(i + kN)}, out + i);
+          StorePair<kRange>(d, {probability(i), probability(i + kN)}, out + i);
         }
         exponentiate(i, x);
         statistics.AddPair(i, {x[0], x[1]});

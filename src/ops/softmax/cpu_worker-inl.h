@@ -229,16 +229,16 @@ class TileWorker {
     pass_.written.width = written_width;
     pass_.read.width = read_width;
     WithTypes([&]<class In, class Out>(In, Out) FERRULE_INLINE {
-      auto run = plan_.across ? RunTilePass<Precision, true, false, In, Out>
-                              : RunTilePass<Precision, false, false, In, Out>;
+      const auto run = [&]<Variant kVariant>() FERRULE_INLINE {
+        (plan_.across ? RunTilePass<Precision, true, kVariant, In, Out>
+                      : RunTilePass<Precision, false, kVariant, In, Out>)(pass_, first, end);
+      };
       // Dropout never narrows f64.
       if constexpr (sizeof(Lane) == sizeof(float) || sizeof(Out) == sizeof(Lane)) {
-        if (pass_.keep.first != nullptr) {
-          run = plan_.across ? RunTilePass<Precision, true, true, In, Out>
-                             : RunTilePass<Precision, false, true, In, Out>;
-        }
+        if (pass_.keep.first != nullptr) return run.template operator()<Variant::kDropout>();
       }
-      run(pass_, first, end);
+      if (params_.logarithm) return run.template operator()<Variant::kLogarithm>();
+      run.template operator()<Variant::kPlain>();
     });
   }
 

@@ -37,35 +37,56 @@ struct SoftmaxKernel : LinesKernel<Tile> {
       if (auto* own = this->ToPublish(shared)) own->maximum = maximum;
     }
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i)
-      values[i] = Exp(values[i] - Reference(maximum[i % kLines]));
-
+    for (int i = 0; i < Tile::kSize; ++i) values[i] -= Reference(maximum[i % kLines]);
+    const bool logarithm = !kFused && params.logarithm;
     Lines sum;
+    if (logarithm) {
+      sum = Fold<Sum, kLines>(Exponentials(values));
+    } else {
+      values = Exponentials(values);
+      sum = Fold<Sum, kLines>(values);
+    }
+
     if (stage == Stage::kFinish) {
       sum = this->Merged(seat).sum;
     } else {
-      sum = teams.template Reduce<Sum>(Fold<Sum, kLines>(values), shared.sums);
+      sum = teams.template Reduce<Sum>(sum, shared.sums);
       if (auto* own = this->ToPublish(shared)) own->sum = sum;
     }
     if (stage == Stage::kMeasure) return this->EndMeasuring(block, shared);
 
-    Lines factor = Lines::Filled(1);
+    Lines factor = Lines::Filled(logarithm ? 0 : 1);
     if constexpr (Vendor::kHasClusters) {
       if (stage == Stage::kCluster) {
         const auto total = this->MergeCluster(shared);
         const Lines own = shared.published[teams.Across()].maximum;
         sum = total.sum;
 #pragma unroll
-        for (int i = 0; i < kLines; ++i) factor[i] = Exp(own[i] - Reference(total.maximum[i]));
+        for (int i = 0; i < kLines; ++i) factor[i] = own[i] - Reference(total.maximum[i]);
+        if (!logarithm) factor = Exponentials(factor);
       }
     }
+    if (logarithm) {
 #pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      factor[i] = params.zero_masked_rows && sum[i] == 0 ? 0 : factor[i] * (1 / sum[i]);
+      for (int i = 0; i < kLines; ++i) factor[i] -= Log(sum[i]);
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) values[i] += factor[i % kLines];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLines; ++i) {
+        factor[i] = params.zero_masked_rows && sum[i] == 0 ? 0 : factor[i] * (1 / sum[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) values[i] *= factor[i % kLines];
     }
-#pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i) values[i] *= factor[i % kLines];
     Store(tile, values);
+  }
+
+  template <int kSize>
+  FERRULE_DEVICE static Array<Number, kSize> Exponentials(Array<Number, kSize> values) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = Exp(values[i]);
+    return values;
   }
 
   FERRULE_DEVICE Values Load(const Tile& tile) const {

@@ -9,7 +9,8 @@
 namespace ferrule {
 namespace {
 
-void Softmax(const Context& context, const ferrule_softmax_args& args) {
+template <bool kLogarithm, class Args>
+void Softmax(const Context& context, const Args& args) {
   const View x = RequiredView("x", args.x);
   const View out = RequiredView("out", args.out);
   RequireType(x, kFloatingTypes);
@@ -18,7 +19,9 @@ void Softmax(const Context& context, const ferrule_softmax_args& args) {
   const int dim = ReadDim(args.dim, x);
   RequireOwnMemory(out, {}, &x);
   if (x.elements == 0) return;
-  RunOnBackend(context, DescribeRows({&x, nullptr, nullptr, &out}, x, dim, /*plain=*/true));
+  SoftmaxParams params = DescribeRows({&x, nullptr, nullptr, &out}, x, dim, /*plain=*/true);
+  params.logarithm = kLogarithm;
+  RunOnBackend(context, params);
 }
 
 void CausalSoftmax(const Context& context, const ferrule_causal_softmax_args& args) {
@@ -79,7 +82,12 @@ void SoftmaxDropout(const Context& context, const ferrule_softmax_dropout_args& 
 }  // namespace ferrule
 
 ferrule_status ferrule_softmax(const ferrule_context* context, const ferrule_softmax_args* args) {
-  return ferrule::Dispatch("softmax", context, args, ferrule::Softmax);
+  return ferrule::Dispatch("softmax", context, args, ferrule::Softmax<false>);
+}
+
+ferrule_status ferrule_log_softmax(const ferrule_context* context,
+                                   const ferrule_log_softmax_args* args) {
+  return ferrule::Dispatch("log_softmax", context, args, ferrule::Softmax<true>);
 }
 
 ferrule_status ferrule_causal_softmax(const ferrule_context* context,

@@ -1,4 +1,4 @@
-// softmax, causal_softmax and softmax_dropout are one kernel, which these parameters steer.
+// The softmax family is one kernel, which these parameters steer.
 #pragma once
 
 #include <cstddef>
@@ -17,8 +17,9 @@ struct SoftmaxParams {
   // Numbered in row-major order, unless `plain`.
   Rows<kRoles> rows;
   int64_t length;
-  // Softmax alone: a row's result does not depend on its number.
+  // No mask or dropout: a row's result does not depend on its number.
   bool plain;
+  bool logarithm;  // Only if plain.
   // For causal softmax, the rows in each matrix. Otherwise 0.
   int64_t queries;
   // Whether a row that is all -inf gives zeros rather than NaN.

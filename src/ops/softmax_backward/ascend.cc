@@ -1,3 +1,4 @@
+#include <aclnnop/aclnn_logsoftmax_backward.h>
 #include <aclnnop/aclnn_softmax_backward.h>
 
 #include <optional>
@@ -18,7 +19,8 @@ using enum SoftmaxParams::Role;
 Tensor InputGradient(Plan& plan, const SoftmaxParams& params, bool summed) {
   const Lines lines(params);
   Tensor g = lines.Operand(kOut, "grad_out");
-  Tensor y = lines.Operand(kProbabilities, "probabilities");
+  Tensor y =
+      lines.Operand(kProbabilities, params.logarithm ? "log_probabilities" : "probabilities");
   if (summed || params.dropout.active) {
     g = Dense(plan, g, ACL_FLOAT);
     y = Dense(plan, y, ACL_FLOAT);
@@ -37,7 +39,11 @@ Tensor InputGradient(Plan& plan, const SoftmaxParams& params, bool summed) {
   const Tensor out =
       lines.Has(kInput) ? lines.Operand(kInput, "out") : plan.Empty(y.shape, y.dtype);
   Tensor dx = Staging(plan, out, y.dtype, y);
-  FERRULE_ACLNN(plan, SoftmaxBackward, g, y, lines.axis(), dx);
+  if (params.logarithm) {
+    FERRULE_ACLNN(plan, LogSoftmaxBackward, g, y, lines.axis(), dx);
+  } else {
+    FERRULE_ACLNN(plan, SoftmaxBackward, g, y, lines.axis(), dx);
+  }
   if (hidden) FillHidden(plan, dx, *hidden, 0);
   Deliver(plan, out, dx);
   return dx;

@@ -12,12 +12,10 @@
 #include "backends/cpu/copy.h"
 #include "backends/cpu/dropout-inl.h"
 #include "backends/cpu/reduce-inl.h"
+#include "ops/softmax_backward/cpu_terms-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
-
-template <class T>
-using LaneFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // How many elements further on to prefetch in each operand. All 0 means not to.
 struct Ahead {
@@ -27,20 +25,24 @@ struct Ahead {
 };
 
 // One row of y and of its gradient, with the dropout mask but not yet its scale.
-template <class T, bool kDrops>
+template <class T, Variant kVariant>
 class GradientRow {
  public:
   using Lane = LaneFor<T>;
   using D = hn::ScalableTag<Lane>;
   using V = hn::Vec<D>;
+  using Terms = GradientTerms<T, kVariant>;
   static constexpr int64_t kN = kLanes<D>;
+  static constexpr bool kDrops = kVariant == Variant::kDropout;
 
   GradientRow(const T* y, const T* g, const int16_t* keep, int64_t count)
       : y_(y), g_(g), keep_(keep), count_(count) {}
 
-  // Its lanes add up to sum(y * g).
+  int64_t count() const { return count_; }
+
+  // Its lanes add up to the sum that dx needs.
   HWY_INLINE V Products() const {
-    if (count_ < kN) return hn::Mul(Y<true>(0), G<true>(0));
+    if (count_ < kN) return Terms::Of(Y<true>(0), G<true>(0));
     V total = ProductsIn(0, std::min(kTermsInOneSum, count_));
     if (count_ <= kTermsInOneSum) return total;
     V lost = hn::Zero(D());
@@ -103,14 +105,14 @@ class GradientRow {
     V sums[2] = {hn::Zero(D()), hn::Zero(D())};
     for (; i + 2 * kN <= end; i += 2 * kN) {
       const auto [y, g] = Pairs(i);
-      sums[0] = hn::MulAdd(y.low, g.low, sums[0]);
-      sums[1] = hn::MulAdd(y.high, g.high, sums[1]);
+      sums[0] = Terms::Add(y.low, g.low, sums[0]);
+      sums[1] = Terms::Add(y.high, g.high, sums[1]);
     }
     if (i + kN <= end) {
-      sums[0] = hn::MulAdd(Y(i), G(i), sums[0]);
+      sums[0] = Terms::Add(Y(i), G(i), sums[0]);
       i += kN;
     }
-    if (i < end) sums[1] = hn::Add(sums[1], Last(i, hn::Mul(Y(end - kN), G(end - kN))));
+    if (i < end) sums[1] = hn::Add(sums[1], Last(i, Terms::Of(Y(end - kN), G(end - kN))));
     return hn::Add(sums[0], sums[1]);
   }
 
@@ -136,7 +138,7 @@ class GradientRow {
   }
 
   static HWY_INLINE V Dx(V y, V g, V dot, Lane scale) {
-    const V dx = hn::Mul(y, hn::Sub(g, dot));
+    const V dx = Terms::Dx(y, g, dot);
     return kDrops ? hn::Mul(dx, hn::Set(D(), scale)) : dx;
   }
 
@@ -165,9 +167,17 @@ class GradientRow {
   int64_t count_;
 };
 
+// How much of each row of a tile a causal softmax sees.
+struct Diagonal {
+  int64_t queries;
+  int64_t query;  // The first row's.
+  int64_t step;   // To the next row's, less than `queries`.
+  int64_t seen;   // By query 0.
+};
+
 // Rows of one length. Each loop over them is a function of its own, to have the registers to
 // itself.
-template <class T, bool kDrops>
+template <class T, Variant kVariant>
 struct GradientTile {
   using Lane = LaneFor<T>;
   using D = hn::ScalableTag<Lane>;
@@ -179,8 +189,14 @@ struct GradientTile {
   }
 
   HWY_NOINLINE void Write(const Lane* dots, Lane scale, const Ahead ahead) const {
-    ForEachRow([&](int64_t row, const auto& line, T* to)
-                   FERRULE_INLINE { line.Write(hn::Set(D(), dots[row]), scale, to, ahead); });
+    const int64_t end = length;
+    ForEachRow([&](int64_t row, const auto& line, T* to) FERRULE_INLINE {
+      if (kVariant == Variant::kCausal && line.count() < end) {  // First, as it may reach back.
+        WriteRow<Range::kModerate>(D(), to, line.count(), end,
+                                   [](int64_t) FERRULE_INLINE { return hn::Zero(D()); });
+      }
+      line.Write(hn::Set(D(), dots[row]), scale, to, ahead);
+    });
   }
 
   HWY_NOINLINE void AddAndWrite(const Lane* dots, Lane scale, const Ahead ahead, Lane* sums,
@@ -190,17 +206,19 @@ struct GradientTile {
     });
   }
 
-  // The first `visible` elements of one row.
-  GradientTile Part(int64_t row, int64_t visible) const {
-    return {y.At(row, 0), g.At(row, 0), dx.At(row, 0), keep, 1, visible};
-  }
-
   template <class Visit>
   HWY_INLINE void ForEachRow(const Visit& visit) const {
     const GradientTile own = *this;  // Which no store can alias.
+    int64_t query = own.diagonal.query;
     for (int64_t row = 0; row < own.rows; ++row) {
-      const GradientRow<T, kDrops> line(own.y.template Row<T>(row), own.g.template Row<T>(row),
-                                        own.keep.first + row * own.keep.pitch, own.length);
+      int64_t count = own.length;
+      if constexpr (kVariant == Variant::kCausal) {
+        count = std::clamp<int64_t>(own.diagonal.seen + query, 0, count);
+        query += own.diagonal.step;
+        query -= query >= own.diagonal.queries ? own.diagonal.queries : 0;
+      }
+      const GradientRow<T, kVariant> line(own.y.template Row<T>(row), own.g.template Row<T>(row),
+                                          own.keep.first + row * own.keep.pitch, count);
       visit(row, line, own.dx.template Row<T>(row));
     }
   }
@@ -211,44 +229,8 @@ struct GradientTile {
   KeepMask::Lines keep;
   int64_t rows;
   int64_t length;
+  Diagonal diagonal;
 };
-
-// For an outer axis: each of `length` dense lines holds one element of `width` softmaxes.
-template <class T>
-HWY_NOINLINE void ColumnGradients(const Matrix& y, const Matrix& g, const Matrix& dx,
-                                  int64_t length, int64_t width, LaneFor<T>* dots,
-                                  LaneFor<T>* lost) {
-  const hn::ScalableTag<LaneFor<T>> lanes;
-  constexpr int64_t kAtOnce = 8;  // Lines that are summed in registers, and read as streams.
-  std::fill_n(dots, width, 0);
-  std::fill_n(lost, width, 0);
-  for (int64_t first = 0; first < length; first += kAtOnce) {
-    const int64_t end = std::min(first + kAtOnce, length);
-    ForEachVector(lanes, 0, width, [&](auto d, int64_t i) FERRULE_INLINE {
-      auto part = hn::Zero(d);
-      for (int64_t line = first; line < end; ++line) {
-        part = hn::MulAdd(LoadWide(d, y.Row<T>(line) + i), LoadWide(d, g.Row<T>(line) + i), part);
-      }
-      auto sum = hn::LoadU(d, dots + i);
-      auto error = hn::LoadU(d, lost + i);
-      AddCompensated(part, sum, error);
-      hn::StoreU(sum, d, dots + i);
-      hn::StoreU(hn::IfThenElseZero(hn::IsFinite(sum), error), d, lost + i);
-    });
-  }
-  for (int64_t i = 0; i < width; ++i) dots[i] += lost[i];
-  for (int64_t line = 0; line < length; ++line) {
-    const T* y_line = y.Row<T>(line);
-    const T* g_line = g.Row<T>(line);
-    WriteRow<Range::kAny>(lanes, dx.Row<T>(line), 0, width, [&](int64_t i) FERRULE_INLINE {
-      const auto load = [&](const T* from) FERRULE_INLINE {
-        return width < kLanes<decltype(lanes)> ? LoadPartial(lanes, from, width)
-                                               : LoadWide(lanes, from + i);
-      };
-      return hn::Mul(load(y_line), hn::Sub(load(g_line), hn::LoadU(lanes, dots + i)));
-    });
-  }
-}
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

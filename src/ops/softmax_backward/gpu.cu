@@ -45,7 +45,7 @@ struct GradientKernel : LinesKernel<Tile> {
     } else {
       auto products = values;
 #pragma unroll
-      for (int i = 0; i < Tile::kSize; ++i) products[i] *= y[i];
+      for (int i = 0; i < Tile::kSize; ++i) products[i] *= params.logarithm ? 1 : y[i];
       dot = this->teams.template Reduce<Sum>(Fold<Sum, Tile::kLines>(products), shared.sums);
       // With equal maxima, segments merge as a plain sum.
       if (auto* own = this->ToPublish(shared)) *own = {Lines::Filled(0), dot};
@@ -58,9 +58,14 @@ struct GradientKernel : LinesKernel<Tile> {
     if (params.operands[SoftmaxParams::kInput].data == nullptr) return;
 
     const auto gain = GainOf<Number>(params.dropout);
+    if (params.logarithm) {
 #pragma unroll
-    for (int i = 0; i < Tile::kSize; ++i)
-      values[i] = y[i] * (values[i] - dot[i % Tile::kLines]) * gain;
+      for (int i = 0; i < Tile::kSize; ++i) values[i] -= Exp(y[i]) * dot[i % Tile::kLines];
+    } else {
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i)
+        values[i] = y[i] * (values[i] - dot[i % Tile::kLines]) * gain;
+    }
     if (tile.visible() != tile.exists()) ZeroAllBut(tile.visible(), values);
     Packs::From(values).Store(tile.Place(SoftmaxParams::kInput), tile.exists());
   }

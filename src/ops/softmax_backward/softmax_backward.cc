@@ -78,14 +78,24 @@ Addend DescribeAddend(const View& target, const Gradients& gradients) {
   return addend;
 }
 
-void SoftmaxBackward(const Context& context, const ferrule_softmax_backward_args& args) {
+template <class Args>
+void AlongAnAxis(const Context& context, const Args& args, const View& saved, bool logarithm) {
   const View grad_out = RequiredView("grad_out", args.grad_out);
-  const View probabilities = RequiredView("probabilities", args.probabilities);
   const View out = RequiredView("out", args.out);
-  const Gradients gradients(grad_out, probabilities, out);
-  const int dim = ReadDim(args.dim, probabilities);
-  if (probabilities.elements == 0) return;
-  RunOnBackend(context, gradients.Describe(dim, /*plain=*/true));
+  const Gradients gradients(grad_out, saved, out);
+  const int dim = ReadDim(args.dim, saved);
+  if (saved.elements == 0) return;
+  SoftmaxBackwardParams params = gradients.Describe(dim, /*plain=*/true);
+  params.lines.logarithm = logarithm;
+  RunOnBackend(context, params);
+}
+
+void SoftmaxBackward(const Context& context, const ferrule_softmax_backward_args& args) {
+  AlongAnAxis(context, args, RequiredView("probabilities", args.probabilities), false);
+}
+
+void LogSoftmaxBackward(const Context& context, const ferrule_log_softmax_backward_args& args) {
+  AlongAnAxis(context, args, RequiredView("log_probabilities", args.log_probabilities), true);
 }
 
 void CausalSoftmaxBackward(const Context& context,
@@ -133,6 +143,11 @@ void SoftmaxDropoutBackward(const Context& context,
 ferrule_status ferrule_softmax_backward(const ferrule_context* context,
                                         const ferrule_softmax_backward_args* args) {
   return ferrule::Dispatch("softmax_backward", context, args, ferrule::SoftmaxBackward);
+}
+
+ferrule_status ferrule_log_softmax_backward(const ferrule_context* context,
+                                            const ferrule_log_softmax_backward_args* args) {
+  return ferrule::Dispatch("log_softmax_backward", context, args, ferrule::LogSoftmaxBackward);
 }
 
 ferrule_status ferrule_causal_softmax_backward(const ferrule_context* context,

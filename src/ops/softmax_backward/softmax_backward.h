@@ -1,4 +1,5 @@
 // The gradients of the softmax family: dx = y * (g - sum(y * g)), where g has passed the dropout.
+// For log_softmax it is dx = g - exp(y) * sum(g).
 #pragma once
 
 #include "core/summed_rows.h"

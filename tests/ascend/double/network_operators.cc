@@ -104,41 +104,63 @@ Work Scatter(Operands& given, In source_handle, Out cache_handle, const aclTenso
   };
 }
 
+auto Softmax(Operands& given, In x, int64_t axis, Out out, bool logarithm) {
+  const aclTensor scores = given.Input(x).WithAxisLast(axis);
+  const aclTensor result = given.Output(out).WithAxisLast(axis);
+  RequireLike(result, scores);
+  return [=] {
+    ChangeRows(scores, result, [&](Row row, int64_t) {
+      const double most = std::ranges::max(row);
+      double total = 0;
+      for (const float score : row) total += std::exp(score - most);
+      for (float& score : row) {
+        score = static_cast<float>(logarithm ? score - most - std::log(total)
+                                             : std::exp(score - most) / total);
+      }
+    });
+  };
+}
+
+auto SoftmaxBackward(Operands& given, In g, In y, int64_t axis, Out out, bool logarithm) {
+  const aclTensor incoming = given.Input(g).WithAxisLast(axis);
+  const aclTensor saved = given.Input(y).WithAxisLast(axis);
+  const aclTensor result = given.Output(out).WithAxisLast(axis);
+  RequireLike(saved, incoming);
+  RequireLike(result, incoming);
+  return [=] {
+    const std::vector<float> all_y = saved.Read<float>();
+    ChangeRows(incoming, result, [&](Row row, int64_t number) {
+      const float* own = &all_y[number * row.size()];
+      double total = 0;
+      for (size_t i = 0; i < row.size(); ++i) total += row[i] *= logarithm ? 1 : own[i];
+      for (size_t i = 0; i < row.size(); ++i) {
+        row[i] -= static_cast<float>(total) * (logarithm ? std::exp(own[i]) : own[i]);
+      }
+    });
+  };
+}
+
 }  // namespace
 
 ACL_DOUBLE_DEFINE(Softmax, In x, int64_t axis, Out out) {
-  return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    const aclTensor scores = given.Input(x).WithAxisLast(axis);
-    const aclTensor result = given.Output(out).WithAxisLast(axis);
-    RequireLike(result, scores);
-    return [=] {
-      ChangeRows(scores, result, [](Row row, int64_t) {
-        const double most = std::ranges::max(row);
-        double total = 0;
-        for (const float score : row) total += std::exp(score - most);
-        for (float& score : row) score = static_cast<float>(std::exp(score - most) / total);
-      });
-    };
-  });
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return Softmax(given, x, axis, out, false); });
 }
 
 ACL_DOUBLE_DEFINE(SoftmaxBackward, In g, In y, int64_t axis, Out out) {
   return FirstPhase(__func__, workspace_bytes, executor, [&](Operands& given) {
-    const aclTensor incoming = given.Input(g).WithAxisLast(axis);
-    const aclTensor saved = given.Input(y).WithAxisLast(axis);
-    const aclTensor result = given.Output(out).WithAxisLast(axis);
-    RequireLike(saved, incoming);
-    RequireLike(result, incoming);
-    return [=] {
-      const std::vector<float> all_y = saved.Read<float>();
-      ChangeRows(incoming, result, [&](Row row, int64_t number) {
-        const float* own = &all_y[number * row.size()];
-        double total = 0;
-        for (size_t i = 0; i < row.size(); ++i) total += row[i] *= own[i];
-        for (size_t i = 0; i < row.size(); ++i) row[i] -= static_cast<float>(total) * own[i];
-      });
-    };
+    return SoftmaxBackward(given, g, y, axis, out, false);
   });
+}
+
+ACL_DOUBLE_DEFINE(LogSoftmax, In x, int64_t axis, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return Softmax(given, x, axis, out, true); });
+}
+
+ACL_DOUBLE_DEFINE(LogSoftmaxBackward, In g, In y, int64_t axis, Out out) {
+  return FirstPhase(__func__, workspace_bytes, executor,
+                    [&](Operands& given) { return SoftmaxBackward(given, g, y, axis, out, true); });
 }
 
 // The vendor does not say what its generator is. This one is not Ferrule's either.

@@ -145,6 +145,9 @@ ACL_DOUBLE_DECLARE(ScatterPaKvCache, const aclTensor* key, aclTensor* key_cache,
                    const aclIntArray* strides, const aclIntArray* offsets);
 ACL_DOUBLE_DECLARE(Sigmoid, const aclTensor* x, aclTensor* out);
 ACL_DOUBLE_DECLARE(Softmax, const aclTensor* x, int64_t axis, aclTensor* out);
+ACL_DOUBLE_DECLARE(LogSoftmax, const aclTensor* x, int64_t axis, aclTensor* out);
+ACL_DOUBLE_DECLARE(LogSoftmaxBackward, const aclTensor* g, const aclTensor* y, int64_t axis,
+                   aclTensor* out);
 ACL_DOUBLE_DECLARE(SoftmaxBackward, const aclTensor* g, const aclTensor* y, int64_t axis,
                    aclTensor* out);
 ACL_DOUBLE_DECLARE(Sort, const aclTensor* x, bool stable, int64_t axis, bool descending,
