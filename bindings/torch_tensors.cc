@@ -34,6 +34,7 @@ struct Api {
       : module(nb::borrow(torch)),
         tensor_type(torch.attr("Tensor")),
         parameter_type(torch.attr("nn").attr("Parameter")),
+        is_grad_enabled(torch.attr("is_grad_enabled")),
         forward_ad(torch.attr("autograd").attr("forward_ad")),
         forward_ad_globals(forward_ad.attr("__dict__")),
         level_name(Own(PyUnicode_InternFromString("_current_level"))),
@@ -59,6 +60,7 @@ struct Api {
   nb::object module;
   nb::object tensor_type;
   nb::object parameter_type;
+  nb::object is_grad_enabled;
   nb::object forward_ad;
   nb::object forward_ad_globals;
   nb::object level_name;
@@ -165,7 +167,7 @@ bool Read(nb::handle object, Tensor& tensor) {
   return true;
 }
 
-bool IsGradEnabled() { return api->module.attr("is_grad_enabled")().is(Py_True); }
+bool IsGradEnabled() { return api->is_grad_enabled().is(Py_True); }
 
 void RefuseIfRecorded(std::span<const Tensor> tensors) {
   if (api->shortcuts ? api->shortcuts->IsTracing()

@@ -42,7 +42,7 @@ THREADED_CASES = [
         "softmax_dropout_backward",
         Case(softmax_backward._dropout, (70, 9, 301), "f32", mask=(301,), bias=(9, 301)),
     ),
-    ("softmax_backward", Case(softmax_backward._arguments, (3, 70001), "f32")),
+    ("softmax_backward", Case(softmax_backward._arguments, (1, 170001), "f32")),
     ("layer_norm", Case(norm._arguments, "layer_norm", (20001, 3), "f32")),
     ("layer_norm_backward", Case(norm._arguments, "layer_norm_backward", (3, 50001), "f32")),
     ("layer_norm", Case(norm._arguments, "layer_norm", (1001, 77), "f32")),

@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +31,8 @@ class Contender:
 def as_users_call(spec: Spec, arguments: Arguments) -> Callable[[], object]:
     """Without a forward case's seed: one is drawn for every call, as the peers draw theirs."""
     given = {k: v for k, v in arguments.items() if k != "seed" or "grad_out" in arguments}
-    return partial(spec.function, **given)
+    call = inspect.signature(spec.function).bind(**given)
+    return partial(spec.function, *call.args, **call.kwargs)
 
 
 def does_the_job(contender: Contender, outputs: list[Expected], drops: bool) -> bool:

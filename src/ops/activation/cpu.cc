@@ -28,26 +28,29 @@ struct Tile {
   Matrix operands[kRoles];
   int64_t rows;
   int64_t length;
+  int64_t gate_ahead = 2048;  // How many bytes on to prefetch.
+  int64_t up_ahead = 2048;
 };
 
 // For dense rows.
 template <Function kFunction, class T, bool kGated>
 HWY_NOINLINE void ActivateTile(const Tile& tile, Streamer& earlier) {
-  constexpr int64_t kAhead = 2048;
   constexpr int kSpans = kHas32Registers ? 3 : 2;
   const auto one = hn::Set(Floats(), 1);
   const int64_t length = tile.length;
   for (int64_t row = 0; row < tile.rows; ++row) {
     const T* gates = tile.operands[kGate].Row<T>(row);
     const T* ups = tile.operands[kUp].Row<T>(row);
+    const uintptr_t next_gates = reinterpret_cast<uintptr_t>(gates) + tile.gate_ahead;
+    const uintptr_t next_ups = reinterpret_cast<uintptr_t>(ups) + tile.up_ahead;
     T* out = tile.operands[kOut].Row<T>(row);
     const auto activate = [&](auto... spans) FERRULE_INLINE {
       FloatVector x[2 * sizeof...(spans)];
       FloatVector up[2 * sizeof...(spans)];
       int i = 0;
       const auto load = [&](auto span) FERRULE_INLINE {
-        span.template Prefetch<T>(reinterpret_cast<uintptr_t>(gates) + kAhead);
-        if (kGated) span.template Prefetch<T>(reinterpret_cast<uintptr_t>(ups) + kAhead);
+        span.template Prefetch<T>(next_gates);
+        if (kGated) span.template Prefetch<T>(next_ups);
         const auto gate = span.LoadInAnyOrder(gates);
         const auto other = kGated ? span.LoadInAnyOrder(ups) : VectorPair<Floats>{one, one};
         x[i] = gate.low;
@@ -97,6 +100,12 @@ void ActivatePacked(Kernel kernel, const Tile& rows, std::byte* staging) {
     if (role == kUp && !is_read) own = packed.operands[kGate];
     if (is_read && !is_packed) cpu::CopyMatrix(given, own, rows.rows, rows.length);
   }
+  // The next block's rows, if they too lie together, are the two halves of one stretch.
+  const Matrix& gate = rows.operands[kGate];
+  const int64_t size = SizeOf(gate.dtype);
+  const uintptr_t next = gate.Address<std::byte>(rows.rows * size);
+  packed.gate_ahead = static_cast<int64_t>(next - packed.operands[kGate].Address<std::byte>(0));
+  packed.up_ahead = static_cast<int64_t>(next + packed.length * size - packed.operands[kUp].Address<std::byte>(0));
   Streamer idle;
   kernel(packed, idle);
   if (const Matrix& out = rows.operands[kOut]; out.data != packed.operands[kOut].data) {

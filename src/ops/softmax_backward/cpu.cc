@@ -88,7 +88,7 @@ class RowPass {
   }
 
   static int64_t ColumnsAtOnce(const SoftmaxParams& lines, const Addend& addend) {
-    const int64_t few = addend.summed.count > 1 ? 64 : 8;
+    const int64_t few = addend.summed.count > 1 ? 64 : 1;
     return lines.length > 16 * kTileElements && lines.rows.count <= few ? 2 * kTileElements
                                                                         : lines.length;
   }
