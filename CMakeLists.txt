@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Ferrule VERSION 0.0.1 DESCRIPTION "Operators for transformer inference and training"
+project(Ferrule VERSION 0.1.0 DESCRIPTION "Operators for transformer inference and training"
         LANGUAGES CXX)
 
 option(FERRULE_PYTHON "Build the Python extension" OFF)

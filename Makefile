@@ -1,21 +1,22 @@
 # Every target sets up what it needs inside the checkout: .venv, .deps and build.
 PYTHON ?= python3
 BENCH ?=
+SEED ?=
 RUNS ?= 1000000
 FERRULE_GPU ?= auto
 
 CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
-CXX_FILES := $(shell find include src bindings tests examples \
+CXX_FILES := $(shell find include src bindings tests examples benchmarks \
                -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cc' -o -name '*.cu')
-BUILD_INPUTS := $(filter-out tests/% examples/%,$(CXX_FILES)) \
+BUILD_INPUTS := $(filter-out tests/% examples/% benchmarks/%,$(CXX_FILES)) \
                 CMakeLists.txt bindings/CMakeLists.txt $(shell find cmake -type f) pyproject.toml
 ONEDNN := .deps/onednn
 NO_DEVICES := --ignore=tests/gpu --ignore=tests/ascend
 
 .PHONY: demo build test test-full test-aarch64 test-gpu-emulated test-gpu-compiled \
-        test-ascend-mock fuzz gpu-check gpu-deps bench lint format clean
+        test-ascend-mock fuzz gpu-check gpu-deps bench bench-c wheel lint format clean
 .DELETE_ON_ERROR:
 
 # For the CPU alone, unless there is a build already.
@@ -61,6 +62,17 @@ gpu-deps:
 
 bench: build .venv/group-test $(ONEDNN)
 	@LD_LIBRARY_PATH=$(CURDIR)/$(ONEDNN)/lib $(BIN)/ferrule bench $(BENCH)
+
+bench-c: build
+	@$(CXX) -std=c++20 -O2 -Iinclude benchmarks/c_abi.cc -Lbuild/release -lferrule \
+	  -Wl,-rpath,$(CURDIR)/build/release -o build/c_abi
+	@build/c_abi $(SEED)
+
+# A manylinux wheel in dist, for the Python of .venv.
+wheel: .venv/group-full
+	rm -rf build/wheel
+	FERRULE_GPU=$(FERRULE_GPU) $(BIN)/python -m build --wheel --outdir build/wheel
+	$(BIN)/auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 lint: build .venv/group-lint build/lint
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)

@@ -18,6 +18,7 @@ import ferrule
 from ferrule import _native
 from ferrule._bench.peer_torch import plain_norm, plain_softmax_dropout
 from ferrule._bench.timing import race
+from ferrule._bench.torch_routes import step
 
 Function = Callable[..., Tensor]
 Maker = Callable[[torch.dtype], list[Tensor]]
@@ -89,10 +90,6 @@ def groups(seed: int | None) -> Iterator[tuple[str, tuple[Function, Function], l
         )
 
 
-def step(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> None:
-    torch.autograd.grad(function(*inputs), [x for x in inputs if x.requires_grad], grad)
-
-
 def move_bytes(x: Tensor, grad: Tensor) -> None:
     """Forward reads one tensor and writes one. Backward reads two and writes one."""
     result, gradient = (_native.empty_like(x) for _ in range(2))
@@ -118,7 +115,11 @@ def main() -> None:
                 if not options.eager_only:
                     torch.compiler.reset()
                     functions.append(torch.compile(plain, dynamic=False, fullgraph=True))
-                runs = [partial(step, function, inputs, grad) for function in functions]
+                leaves = [x for x in inputs if x.requires_grad]
+                runs: list[Callable[[], object]] = [
+                    partial(step, partial(function, *inputs), leaves, grad)
+                    for function in functions
+                ]
                 runs.append(partial(move_bytes, inputs[0].detach(), grad))
                 for run in runs:
                     run()

@@ -18,3 +18,18 @@ ferrule_bundle_highway(ferrule/lib/ferrule ${in_wheel})
 if(TARGET ferrule_gpu)
   install(TARGETS ferrule_gpu DESTINATION ferrule/lib/ferrule ${in_wheel})
 endif()
+
+# The licences of what is compiled into the extension. robin-map's heads its header.
+file(GLOB nanobind_licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+file(READ ${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h header)
+string(REGEX MATCH "^[^#]*" notice "${header}")
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/robin-map "${notice}")
+set(as_licence DESTINATION ferrule/licenses ${in_wheel})
+install(FILES ${nanobind_licence} RENAME nanobind ${as_licence})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/robin-map ${as_licence})
+install(FILES ${PROJECT_SOURCE_DIR}/LICENSE RENAME dlpack ${as_licence})  # Also Apache 2.0.
+if(CMAKE_CUDA_COMPILER)  # Its runtime is linked statically.
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/cuda-runtime
+       "The CUDA module holds NVIDIA's CUDA runtime, under https://docs.nvidia.com/cuda/eula/\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/cuda-runtime ${as_licence})
+endif()

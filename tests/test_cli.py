@@ -1,13 +1,18 @@
 import dataclasses
 import json
+import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import ferrule
+from ferrule._bench import sweep
 from ferrule._cli import main
 from ferrule._specs import SPECS
+from ferrule._specs.draw import Draw
+from ferrule._specs.spec import verify
 
 WITHOUT_SLOW_PEERS = ["--skip", "torch_compile", "--skip", "onednn"]
 
@@ -67,6 +72,38 @@ def test_bench_as_table(operator, match, capsys):
     assert "Over torch, 1 of 1" in table
 
 
+def test_a_sweep_lists_the_worst_first_and_repeats_from_its_seed(monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "Draw", partial(Draw, most_elements=3000))
+    options = ["bench", "log_softmax", "--count", "3", *WITHOUT_SLOW_PEERS]
+    assert main([*options, "--seed", "7"]) == 0
+    table, messages = capsys.readouterr()
+    assert "--seed 7" in messages
+    rows = re.findall(r"^\| log_softmax (\[.*?) +\| +(\w+) \|.* ([\d.]+)x \|", table, re.MULTILINE)
+    ratios = [float(row[2]) for row in rows]
+    assert ratios == sorted(ratios)
+
+    assert main([*options, "--seed", "7", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["route"] for result in results] == ["", "autograd", ""]
+    assert {result["case"] for result in results} == {row[0] for row in rows}
+
+
+@pytest.mark.full
+def test_a_sweep_has_a_peer_for_every_operator_and_route(monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "Draw", partial(Draw, most_elements=3000))
+    assert main(["bench", "--seed", "1", "--count", "4", "--json", "--skip", "onednn"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    raced = {(result["operator"], result["route"]) for result in results if result["peers"]}
+    assert raced == {(result["operator"], result["route"]) for result in results}
+    assert {route for _, route in raced} == {"", "autograd", "compiled"}
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_drawn_cases_pass(name):
+    for number in range(25):
+        verify(SPECS[name], SPECS[name].draw(Draw(str(number), most_elements=30000)))
+
+
 def test_bench_with_no_peer_installed(monkeypatch, tmp_path, capsys):
     for peer in ("torch", "torch_compile", "onnxruntime", "onednn", "transformers"):
         monkeypatch.setitem(sys.modules, f"ferrule._bench.peer_{peer}", None)
@@ -85,6 +122,7 @@ def test_bench_with_no_peer_installed(monkeypatch, tmp_path, capsys):
         (["check", "--device", "gpu"], "'gpu' is not cpu, cuda, cuda:N, npu or npu:N"),
         (["check", "--part", "5/4"], "'5/4' is not K/N"),
         (["bench", "--threads", "0"], "'0' is not a number from 1"),
+        (["bench", "--sweep", "--count", "many"], "'many' is not a number from 1"),
         (["bench", "--match", "nothing"], "no case has 'nothing'"),
         (["bench", "--plot", "plot.txt"], "does not end in .png"),
         (["bench", "--plot", "missing/plot.png"], "no folder 'missing'"),

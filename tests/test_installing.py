@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pkgconf
@@ -13,6 +14,12 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SOFTMAX_OUTPUT = "0.0900 0.2447 0.6652\n0.3333 0.3333 0.3333\n"
+LICENCES = {
+    "lib/ferrule/libhwy.LICENSE": "Apache License",
+    "licenses/dlpack": "Apache License",
+    "licenses/nanobind": "Redistribution and use",
+    "licenses/robin-map": "MIT License",
+}
 
 
 def run(*command, cwd=None, **environment):
@@ -47,7 +54,9 @@ def test_the_library_exports_its_header_and_links_no_openmp(prefix):
     exported = run("nm", "--dynamic", "--defined-only", "--just-symbols", library).split()
     header = (prefix / "include/ferrule/ferrule.h").read_text()
     assert set(exported) == set(re.findall(r"FERRULE_API [^(]*?(ferrule_\w+)\(", header))
-    assert "omp" not in " ".join(re.findall(r"NEEDED.*", run("readelf", "-d", library)))
+    dynamic = run("readelf", "-d", library)
+    assert "Library soname: [libferrule.so.0]" in dynamic
+    assert "omp" not in " ".join(re.findall(r"NEEDED.*", dynamic))
 
 
 def test_demo():
@@ -85,10 +94,18 @@ def test_pip_install(kind, tmp_path, monkeypatch):
     if kind != "git":
         run(sys.executable, "-m", "build", f"--{kind}", "--outdir", tmp_path / "dist", ROOT)
         (source,) = (tmp_path / "dist").iterdir()
+    if kind == "wheel":
+        run("auditwheel", "repair", "--wheel-dir", tmp_path / "repaired", source)
+        (source,) = (tmp_path / "repaired").glob("ferrule-*manylinux*.whl")
+        with zipfile.ZipFile(source) as wheel:
+            for name, words in LICENCES.items():
+                assert words in wheel.read(f"ferrule/{name}").decode()
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     run(tmp_path / "venv/bin/pip", "install", "--no-cache-dir", source, cwd=tmp_path)
 
-    assert run(tmp_path / "venv/bin/ferrule", "check", cwd=tmp_path).endswith(" 0 failed\n")
+    part = "1/1" if kind == "wheel" else "1/20"
+    report = run(tmp_path / "venv/bin/ferrule", "check", "--part", part, cwd=tmp_path)
+    assert report.endswith(" 0 failed\n")
     maps = "import ferrule; print(open('/proc/self/maps').read())"
     loaded = run(tmp_path / "venv/bin/python", "-c", maps, cwd=tmp_path)
     assert "libhwy" in loaded

@@ -22,6 +22,9 @@ ferrule_add_test_program(case_runner case_runner.cc operators.cc emulated_device
 ferrule_add_test_program(stress_runner case_runner.cc operators.cc stress.cc)
 ferrule_add_test_program(api_test api_test.cc)
 
+add_library(c_abi OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/benchmarks/c_abi.cc)  # For clang-tidy.
+target_link_libraries(c_abi PRIVATE ferrule)
+
 ferrule_add_module(empty_backend hip empty_backend.cc)
 set_target_properties(empty_backend PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(api_test PRIVATE EMPTY_BACKEND_FOLDER="${CMAKE_CURRENT_BINARY_DIR}")

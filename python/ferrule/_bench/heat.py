@@ -36,10 +36,8 @@ class Heat:
             for contender in ways():
                 self.theirs.append(self.check(contender))
         except Exception as error:  # One peer's failure should not cost the whole run.
-            reason = str(error).partition("\n")[0]
-            tqdm.write(
-                f"Leaving out {peer} for {self._spec.name} {self._name}: {reason}", sys.stderr
-            )
+            case, reason = f"{self._spec.name} {self._name}", str(error).partition("\n")[0]
+            tqdm.write(f"Leaving out {peer} for {case}: {reason}", sys.stderr)
 
     def run(self, rounds: int = ROUNDS) -> Result:
         """Race, and return the best times of this and any earlier race."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from ferrule._bench import peer_torch
 from ferrule._bench.contender import Contender, Peers, as_users_call, is_near
 from ferrule._bench.heat import Heat
+from ferrule._specs.mirror import as_arrays
 from ferrule._specs.spec import Case, Spec
 
 Forward = Callable[[], Any]
@@ -70,22 +71,21 @@ def compiled(spec: Spec, case: Case, peers: Peers) -> Heat:
     torch.compiler.reset()
     heat = Heat(spec, case, "compiled")
 
-    def compile_contender(name: str, eager: Contender) -> Contender:
-        run = compile_call(eager.run)
-        contender = replace(eager, name=name, run=run)
-        run()
-        return contender
-
     def ways() -> Iterator[Contender]:
         own = getattr(peers["torch_compile"], spec.name, lambda **_: ())
         if contenders := list(own(**heat.arguments)):
             yield from contenders
             return
-        for name in {"torch", "transformers"} & peers.keys():
+        for name in sorted({"torch", "transformers"} & peers.keys()):
             for eager in getattr(peers[name], spec.name, lambda **_: ())(**heat.arguments):
-                yield compile_contender("torch.compile", eager)
+                run = compile_call(eager.run)
+                run()
+                yield replace(eager, name="torch.compile", run=run)
 
     heat.admit("torch.compile", ways)
-    ours = as_users_call(spec, peer_torch.as_tensors(heat.arguments))
-    heat.ours.append(compile_contender("torch", Contender("torch", ours)))
+    ours = compile_call(as_users_call(spec, peer_torch.as_tensors(heat.arguments)))
+    if spec.name != "sample":  # Which draws another seed.
+        heat.check(Contender("Compiled Ferrule", ours, lambda: as_arrays(ours())))  # type: ignore[arg-type, return-value]
+    ours()
+    heat.ours.append(Contender("torch", ours))
     return heat

@@ -1,6 +1,7 @@
 """How close a result must be to its f64 formula."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +28,16 @@ class Expected:
     gain: float = 1  # What multiplies a value after it may have been flushed to zero.
     up_to: Array | None = None  # For integers that may be anything from `values` to these.
 
+    @property
+    def size(self) -> Array:
+        return np.asarray(abs(self.values if self.largest_term is None else self.largest_term))
+
+    def last_place(self, dtype: np.dtype[Any]) -> Array:
+        """Return the unit that each element's error is counted in."""
+        info = ml_dtypes.finfo(dtype)
+        size = np.fmax(np.fmax(self.size, abs(self.values)), float(info.tiny))
+        return np.asarray(np.exp2(np.floor(np.log2(size)) - info.nmant))
+
 
 def compare(actual: Array, expected: Expected) -> None:
     """Raise MismatchError unless `actual` is as accurate as its type promises."""
@@ -51,11 +62,9 @@ def _compare_bits(actual: Array, wanted: Array) -> None:
 
 def _compare_rounded(actual: Array, expected: Expected) -> None:
     got, wanted = actual.astype(np.float64), expected.values
-    size = np.abs(wanted if expected.largest_term is None else expected.largest_term)
-    info = ml_dtypes.finfo(actual.dtype)
+    size = expected.size
     if actual.itemsize == 2:
-        binade = np.floor(np.log2(np.fmax(np.fmax(size, np.abs(wanted)), float(info.tiny))))
-        allowed = np.exp2(binade - info.nmant)
+        allowed = expected.last_place(actual.dtype)
     else:
         allowed = _RELATIVE[actual.itemsize][0] * size
     flushed = expected.gain * 2.0 ** (-1022 if actual.itemsize == 8 else -126)

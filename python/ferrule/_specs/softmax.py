@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from ferrule._specs.accuracy import Expected
-from ferrule._specs.arena import DATA_TYPES, FLOATING_TYPES, LAYOUTS, Arena, Array, Layout, Shape
+from ferrule._specs.arena import (
+    DATA_TYPES,
+    FLOATING_TYPES,
+    LAYOUTS,
+    Arena,
+    Array,
+    Layout,
+    Shape,
+    bits,
+)
 from ferrule._specs.draw import Draw
 from ferrule._specs.spec import Arguments, Case, Spec
 
@@ -89,6 +98,14 @@ def _special(arena: Arena, length: int, dtype: str, layout: Layout = "dense") ->
     return {"x": x, "out": arena.blank(x.shape, dtype, layout)}
 
 
+def every_value(arena: Arena, dtype: str, to: str) -> Arguments:
+    """Each 16-bit pattern beside a 0, so that the exponential of every value is taken."""
+    x = arena.place(np.zeros((2**16, 2)), dtype)
+    bits(x)[:, 1] = np.arange(2**16)
+    out = arena.blank(x.shape, to)
+    return {"x": x, "dtype": out.dtype, "out": out}
+
+
 def _shared_cases() -> Iterator[Case]:
     for dtype in FLOATING_TYPES:
         for layout, out in product(LAYOUTS, (*LAYOUTS, "in_place", "new")):
@@ -143,6 +160,8 @@ def _cases() -> Iterator[Case]:
         for length, more in product((256, 512, 1024, 4096, 8192), (0, 1)):
             yield Case(_arguments, (length + more, 40 + more), dtype, 0)
         yield from _every_axis((4, 4), dtype)
+    for dtype, to in product(("f16", "bf16"), FLOATING_TYPES):
+        yield Case(every_value, dtype, to)
     yield from _every_axis((1, 16, 512, 512), "f16")
     for shape in [
         (32768, 9),

@@ -105,7 +105,8 @@ void ActivatePacked(Kernel kernel, const Tile& rows, std::byte* staging) {
   const int64_t size = SizeOf(gate.dtype);
   const uintptr_t next = gate.Address<std::byte>(rows.rows * size);
   packed.gate_ahead = static_cast<int64_t>(next - packed.operands[kGate].Address<std::byte>(0));
-  packed.up_ahead = static_cast<int64_t>(next + packed.length * size - packed.operands[kUp].Address<std::byte>(0));
+  packed.up_ahead = static_cast<int64_t>(next + packed.length * size -
+                                         packed.operands[kUp].Address<std::byte>(0));
   Streamer idle;
   kernel(packed, idle);
   if (const Matrix& out = rows.operands[kOut]; out.data != packed.operands[kOut].data) {

@@ -18,7 +18,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
-inline constexpr int64_t kMostNormRows = 32;
+inline constexpr int64_t kMostNormRows = 64;
 // A row whose mean square lies outside these is scaled first.
 inline constexpr float kLeastSquare = 0x1p-44F;
 inline constexpr float kMostSquare = 0x1p80F;
@@ -80,7 +80,11 @@ template <class T, bool kCentres, bool kBackward>
 class NormStatistics : public NormFactors {
  public:
   HWY_INLINE NormStatistics(const NormParams& params, const NormTile& tile) {
-    for (int64_t row = 0; row < tile.rows; ++row) SumRow<false>(tile, row);
+    const auto sum_rows = [&]() FERRULE_INLINE {
+      for (int64_t row = 0; row < tile.rows; ++row) SumRow<false>(tile, row);
+    };
+    // NOLINTNEXTLINE(bugprone-branch-clone): the first copy has no loop along a row.
+    tile.length <= kFloats ? sum_rows() : sum_rows();
     AddUp(tile);
     shifted = false;
     ForEachGroup(tile, [&](int64_t row, const Means& means) FERRULE_INLINE {

@@ -29,8 +29,7 @@ constexpr int64_t kTileElements = 2048;
 // Prefetching tensors smaller than this costs more than it gives, unless a sum makes tiles leap.
 constexpr size_t kBytesInCache = 8 << 20;
 
-// Past this, the next row is too far ahead to prefetch.
-constexpr size_t kLongRowBytes = 128 << 10;
+constexpr int64_t kLongRow = 64;  // From here on, a row is written while the next is summed.
 
 template <class T>
 class RowPass {
@@ -45,7 +44,7 @@ class RowPass {
         addend_(&addend),
         columns_(ColumnsAtOnce(lines, addend)),
         sums_(addend, {&addend_, addend.data != nullptr && !copies_ ? 1U : 0U}, kProbabilities,
-              RowsAtOnce(lines, columns_), columns_),
+              RowsAtOnce(lines, addend.summed.count > 1, columns_), columns_),
         dots_(scratch_.Add<Lane>(RoundUp(sums_.most_rows(), kLanes<Lanes>))),
         partials_(scratch_.Add<Lane>(RoundUp(sums_.most_rows(), kLanes<Lanes>) * kLanes<Lanes>)),
         keep_(scratch_.Add<int16_t>(
@@ -93,10 +92,18 @@ class RowPass {
                                                                         : lines.length;
   }
 
-  static int64_t RowsAtOnce(const SoftmaxParams& lines, int64_t columns) {
+  static int64_t RowsAtOnce(const SoftmaxParams& lines, bool sums, int64_t columns) {
     // With fewer, a transposed operand would be fetched for part of each cache line.
     const bool strided = std::ranges::any_of(
         lines.operands, [](const Operand& operand) { return std::abs(operand.stride) > 2; });
+    const bool is_staged = sums || lines.dropout.active ||
+                           std::ranges::any_of(lines.operands, [](const Operand& operand) {
+                             return operand.data != nullptr && operand.stride != 1;
+                           });
+    // Only a tile's first and last row are not overlapped with another.
+    if (!is_staged && columns >= kLongRow)
+      return std::clamp<int64_t>(lines.rows.count / 16,
+                                 std::max<int64_t>(kTileElements / columns, 1), 64);
     const int64_t fewest = strided && columns <= 16 * kTileElements ? kCacheLine / sizeof(T) : 1;
     return std::max(kTileElements / std::max<int64_t>(columns, 16), fewest);
   }
@@ -107,11 +114,37 @@ class RowPass {
     return scratch_.Add<std::byte>(needed ? sums_.most_rows() * columns_ * sizeof(T) : 0);
   }
 
-  Ahead AheadOf(const RowTile& tile) const {
+  Ahead TileAhead(const RowTile& tile) const {
     if (!prefetches_) return {};
-    constexpr int64_t kNear = 2048 / sizeof(T);
-    if (tile.length * sizeof(T) > kLongRowBytes) return {kNear, kNear, kNear};
     return {tile.ahead[kProbabilities], tile.ahead[kOut], tile.ahead[kInput]};
+  }
+
+  // Along a longer row, the processor prefetches well by itself.
+  template <Variant kVariant>
+  Ahead RowsAhead(const GradientTile<T, kVariant>& rows) const {
+    constexpr int64_t kNear = 2048 / sizeof(T);
+    if (!prefetches_ || rows.length > 4 * kNear) return {};
+    const int64_t count = CeilDiv(kNear, rows.length);
+    return {count * rows.y.row_stride, count * rows.g.row_stride, count * rows.dx.row_stride};
+  }
+
+  // All of a tile's come first, so that no row waits for its own.
+  template <Variant kVariant>
+  HWY_INLINE const Lane* FindSums(Stage stage, const RowTile& tile,
+                                  const GradientTile<T, kVariant>& rows, std::byte* scratch) {
+    Lane* dots = dots_.In(scratch);
+    if (stage != Stage::kFinish) {
+      rows.SumProducts(partials_.In(scratch));
+      SumLines(partials_.In(scratch), tile.rows, dots);
+    }
+    for (int64_t row = 0; stage != Stage::kWhole && row < tile.rows; ++row) {
+      const int64_t number =
+          tile.offsets[Addend::kNumber] + row * tile.row_strides[Addend::kNumber];
+      double* own = &segment_dots_[number * sums_.segments()];
+      if (stage == Stage::kMeasure) own[tile.begin / columns_] = dots[row];
+      if (stage == Stage::kFinish) dots[row] = static_cast<Lane>(*own);
+    }
+    return dots;
   }
 
   template <Variant kVariant>
@@ -138,24 +171,18 @@ class RowPass {
                        lines_.VisibleColumns(0) - tile.begin};
     }
 
-    // All sums come first, so that no row waits for its own.
-    Lane* dots = dots_.In(scratch);
-    if (stage != Stage::kFinish) {
-      rows.SumProducts(partials_.In(scratch));
-      SumLines(partials_.In(scratch), tile.rows, dots);
+    if (kVariant != Variant::kDropout && stage == Stage::kWhole && sums == nullptr &&
+        length >= kLongRow) {
+      if constexpr (kVariant != Variant::kDropout) rows.SumAndWrite(RowsAhead(rows));
+    } else {
+      const Lane* dots = FindSums(stage, tile, rows, scratch);
+      if (stage == Stage::kMeasure) return;
+      const auto scale = static_cast<Lane>(lines_.dropout.scale);
+      if constexpr (kVariant == Variant::kPlain || kVariant == Variant::kDropout) {
+        if (sums != nullptr) rows.AddAndWrite(dots, scale, TileAhead(tile), sums, sums_pitch);
+      }
+      if (sums == nullptr) rows.Write(dots, scale, TileAhead(tile));
     }
-    for (int64_t row = 0; stage != Stage::kWhole && row < tile.rows; ++row) {
-      double* own = &segment_dots_[(first_row + row * row_step) * sums_.segments()];
-      if (stage == Stage::kMeasure) own[tile.begin / columns_] = dots[row];
-      if (stage == Stage::kFinish) dots[row] = static_cast<Lane>(*own);
-    }
-    if (stage == Stage::kMeasure) return;
-
-    const auto scale = static_cast<Lane>(lines_.dropout.scale);
-    if constexpr (kVariant == Variant::kPlain || kVariant == Variant::kDropout) {
-      if (sums != nullptr) rows.AddAndWrite(dots, scale, AheadOf(tile), sums, sums_pitch);
-    }
-    if (sums == nullptr) rows.Write(dots, scale, AheadOf(tile));
     if (writes_dx_) Scatter(rows.dx, rows_of(kInput), tile.rows, length);
     if (copies_)
       cpu::CopyMatrix(rows.dx, tile.Of(addend_->operand(), Addend::kTarget), tile.rows, length);

@@ -40,24 +40,31 @@ class GradientRow {
 
   int64_t count() const { return count_; }
 
-  // Its lanes add up to the sum that dx needs.
-  HWY_INLINE V Products() const {
+  // Its lanes add up to the sum that dx needs. It calls meanwhile(i) at each whole span.
+  template <class Meanwhile>
+  HWY_INLINE V Products(const Meanwhile& meanwhile) const {
     if (count_ < kN) return Terms::Of(Y<true>(0), G<true>(0));
-    V total = ProductsIn(0, std::min(kTermsInOneSum, count_));
-    if (count_ <= kTermsInOneSum) return total;
-    V lost = hn::Zero(D());
-    for (int64_t begin = kTermsInOneSum; begin < count_; begin += kTermsInOneSum) {
-      AddCompensated(ProductsIn(begin, std::min(begin + kTermsInOneSum, count_)), total, lost);
+    V total = hn::Zero(D());
+    V lost = total;
+    for (int64_t begin = 0; begin < count_; begin += kTermsInOneSum) {
+      const V part = ProductsIn(begin, std::min(begin + kTermsInOneSum, count_), meanwhile);
+      if (count_ <= kTermsInOneSum) return part;
+      AddCompensated(part, total, lost);
     }
     return Settled(total, lost);
   }
 
-  HWY_INLINE void Write(V dot, Lane scale, T* to, Ahead ahead) const {
+  HWY_INLINE void WriteSpan(int64_t i, V dot, Lane scale, T* to) const {
+    const auto [y, g] = Pairs(i);
+    StoreUnordered(D(), {Dx(y.low, g.low, dot, scale), Dx(y.high, g.high, dot, scale)}, to + i);
+  }
+
+  // From element `begin` on, and perhaps some before it again.
+  HWY_INLINE void Write(int64_t begin, V dot, Lane scale, T* to, Ahead ahead) const {
     if (count_ >= 2 * kN) {
-      return CoverWithSpans<2 * kN>(count_, [&](int64_t i) FERRULE_INLINE {
-        Prefetch(ahead, to, i);
-        const auto [y, g] = Pairs(i);
-        StoreUnordered(D(), {Dx(y.low, g.low, dot, scale), Dx(y.high, g.high, dot, scale)}, to + i);
+      return CoverWithSpans<2 * kN>(count_ - begin, [&](int64_t i) FERRULE_INLINE {
+        Prefetch(ahead, to, begin + i);
+        WriteSpan(begin + i, dot, scale, to);
       });
     }
     if (count_ < kN) {
@@ -87,9 +94,6 @@ class GradientRow {
     });
   }
 
- private:
-  static constexpr int64_t kTermsInOneSum = 64 * kN;
-
   HWY_INLINE void Prefetch(Ahead ahead, const T* dx, int64_t i) const {
     const auto fetch = [&](const T* row, int64_t distance) FERRULE_INLINE {
       PrefetchBytes(reinterpret_cast<uintptr_t>(row) + (distance + i) * sizeof(T),
@@ -101,12 +105,17 @@ class GradientRow {
     fetch(dx, ahead.dx);
   }
 
-  HWY_INLINE V ProductsIn(int64_t i, int64_t end) const {
+ private:
+  static constexpr int64_t kTermsInOneSum = 64 * kN;
+
+  template <class Meanwhile>
+  HWY_INLINE V ProductsIn(int64_t i, int64_t end, const Meanwhile& meanwhile) const {
     V sums[2] = {hn::Zero(D()), hn::Zero(D())};
     for (; i + 2 * kN <= end; i += 2 * kN) {
       const auto [y, g] = Pairs(i);
       sums[0] = Terms::Add(y.low, g.low, sums[0]);
       sums[1] = Terms::Add(y.high, g.high, sums[1]);
+      meanwhile(i);
     }
     if (i + kN <= end) {
       sums[0] = Terms::Add(Y(i), G(i), sums[0]);
@@ -184,19 +193,44 @@ struct GradientTile {
 
   // Leaves a vector for each row in `partials`.
   HWY_NOINLINE void SumProducts(Lane* partials) const {
-    ForEachRow([&](int64_t row, const auto& line, T*)
-                   FERRULE_INLINE { hn::Store(line.Products(), D(), partials + row * kLanes<D>); });
+    ForEachRow([&](int64_t row, const auto& line, T*) FERRULE_INLINE {
+      hn::Store(line.Products([](int64_t) {}), D(), partials + row * kLanes<D>);
+    });
   }
 
   HWY_NOINLINE void Write(const Lane* dots, Lane scale, const Ahead ahead) const {
     const int64_t end = length;
     ForEachRow([&](int64_t row, const auto& line, T* to) FERRULE_INLINE {
-      if (kVariant == Variant::kCausal && line.count() < end) {  // First, as it may reach back.
-        WriteRow<Range::kModerate>(D(), to, line.count(), end,
-                                   [](int64_t) FERRULE_INLINE { return hn::Zero(D()); });
-      }
-      line.Write(hn::Set(D(), dots[row]), scale, to, ahead);
+      ZeroHidden(line, end, to);
+      line.Write(0, hn::Set(D(), dots[row]), scale, to, ahead);
     });
+  }
+
+  // For long rows. Each is written while the next is summed, so memory is busy both ways at once.
+  HWY_NOINLINE void SumAndWrite(const Ahead ahead) const {
+    static_assert(kVariant != Variant::kDropout);
+    constexpr int64_t kSpan = 2 * kLanes<D>;
+    const int64_t end = length;
+    GradientRow<T, kVariant> waiting(nullptr, nullptr, nullptr, 0);
+    T* waiting_to = nullptr;
+    auto dot = hn::Zero(D());
+    const auto finish = [&](int64_t written) FERRULE_INLINE {
+      ZeroHidden(waiting, end, waiting_to);
+      waiting.Write(kVariant == Variant::kCausal ? std::min(written, end - kSpan) : written, dot, 1,
+                    waiting_to, {});
+    };
+    ForEachRow([&](int64_t row, const auto& line, T* to) FERRULE_INLINE {
+      const int64_t both = std::min(waiting.count(), line.count()) & -kSpan;
+      const auto products = line.Products([&](int64_t i) FERRULE_INLINE {
+        line.Prefetch(ahead, to, i);
+        if (i < both) waiting.WriteSpan(i, dot, 1, waiting_to);
+      });
+      if (row > 0) finish(both);
+      dot = hn::SumOfLanes(D(), products);
+      waiting = line;
+      waiting_to = to;
+    });
+    finish(0);
   }
 
   HWY_NOINLINE void AddAndWrite(const Lane* dots, Lane scale, const Ahead ahead, Lane* sums,
@@ -204,6 +238,13 @@ struct GradientTile {
     ForEachRow([&](int64_t row, const auto& line, T* to) FERRULE_INLINE {
       line.AddAndWrite(hn::Set(D(), dots[row]), scale, sums + row * sums_pitch, to, ahead);
     });
+  }
+
+  // It may reach two vectors back, so the visible elements are written after it.
+  static HWY_INLINE void ZeroHidden(const GradientRow<T, kVariant>& line, int64_t end, T* to) {
+    if (kVariant != Variant::kCausal || line.count() == end) return;
+    WriteRow<Range::kModerate>(D(), to, line.count(), end,
+                               [](int64_t) FERRULE_INLINE { return hn::Zero(D()); });
   }
 
   template <class Visit>
