@@ -35,7 +35,8 @@ def worst_errors(spec: Spec, case: Case) -> tuple[str, float, float]:
         result = (contender.result or contender.run)()
         worst = 0.0
         for output in outputs:
-            got = np.asarray(result if isinstance(result, np.ndarray) else output.target)
+            is_result = isinstance(result, np.ndarray) and output is outputs[0]
+            got = np.asarray(result if is_result else output.target)
             units = abs(got.astype(np.float64) - output.values) / output.last_place(dtype)
             counted = np.isfinite(output.values) & (output.size >= 2.0**-126)
             worst = max(worst, np.max(units, where=counted, initial=0))
@@ -63,7 +64,7 @@ def print_row(title: str, spec: Spec, cases: Iterable[Case]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=40, help="drawn cases for each operator")
+    parser.add_argument("--count", type=int, default=150, help="drawn cases for each operator")
     options = parser.parse_args()
     print(f"| Ferrule / PyTorch | {' | '.join(DATA_TYPES)} |\n| --- | --: | --: | --: |")
     for name, spec in SPECS.items():

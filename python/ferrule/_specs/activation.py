@@ -70,10 +70,8 @@ def _cases(name: str) -> Iterator[Case]:
             [(2, 4096), (3, 4097), (70, 300), (20001,)], ("dense", "transposed", "stepped")
         ):
             yield case(shape, dtype, x=layout, out=outs[-1])
-    for length, x, out in product(
-        (1, 3, 15), ("dense", "transposed", "padded"), ("dense", "padded")
-    ):
-        yield Case(_arguments, name, (2, 1500, length), DATA_TYPES[length % 4 % 3], x=x, out=out)
+    for length, layout, out in product((1, 3, 14), ("dense", "transposed", "padded"), LAYOUTS[:2]):
+        yield Case(_arguments, name, (2, 1500, length), DATA_TYPES[length % 3], x=layout, out=out)
     if name == "silu_and_mul":  # Large enough for streaming stores.
         yield Case(_arguments, name, (1120, 5001), "f32", out="padded")
     for length in range(1, 1101):

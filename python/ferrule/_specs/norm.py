@@ -111,10 +111,10 @@ def _cases(name: str) -> Iterator[Case]:
             yield case((5, 70), dtype, columns=columns)
         for length in (2048, 2049, 8192, 8193, 16384, 16385, 70001):
             yield case((2, length), dtype, out=outs[-1])
-        for rows, x in product([(3,), (5, 8), (65,)], ("dense", "transposed")):
-            yield case((*rows, 8200), dtype, x=x, columns=("f32", "stepped"), mean=20)
-        for length, x in product(range(1, 10), ("dense", "padded", "transposed")):
-            yield case((2, 1100, length), dtype, x=x, out=outs[-1], mean=length % 2 * 100)
+        for rows, layout in product([(3,), (5, 8), (65,)], ("dense", "transposed")):
+            yield case((*rows, 8200), dtype, x=layout, columns=("f32", "stepped"), mean=20)
+        for length, layout in product(range(1, 10), ("dense", "padded", "transposed")):
+            yield case((2, 1100, length), dtype, x=layout, out=outs[-1], mean=length % 2 * 100)
         for length in (1, 2, 7, 300, 20000):
             yield Case(_special, name, length, dtype)
         yield case((40,), dtype, affine=False)

@@ -195,8 +195,8 @@ def _dropout_cases() -> Iterator[Case]:
             yield Case(_dropout, (2, length), dtype, bias=(length,))
         yield Case(_dropout, (), dtype, bias=())
         for layout in ("dense", "transposed"):
-            addends = {"mask": (2, 3, 33001), "bias": (3, 33001)}
-            yield Case(_dropout, (2, 3, 33001), dtype, layout=layout, **addends)
+            long = (2, 3, 33001)
+            yield Case(_dropout, long, dtype, layout=layout, mask=long, bias=long[1:])
             yield Case(_dropout, (40, 70), dtype, layout=layout, mask=(40, 70), bias=(40, 70))
     for length in range(1, 1101):
         yield Case(_dropout, (3, length), DATA_TYPES[length % 3], mask=(length,))

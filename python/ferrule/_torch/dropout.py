@@ -26,7 +26,7 @@ class SoftmaxDropout(Operator):
         super().__init__("softmax_dropout", parameters)
         self.record = self
 
-    def __call__(self, input: Tensor, p: float, is_training: bool, *rest: Any) -> Any:  # type: ignore[override]
+    def __call__(self, input: Tensor, p: float, is_training: bool, *rest: Any) -> Any:
         mask, bias, inplace, seed, offset, *_ = rest
         if not drops(p, is_training) or p == 1 or input.numel() == 0:
             seed = offset = None

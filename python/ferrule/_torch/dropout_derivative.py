@@ -1,4 +1,4 @@
-"""softmax_dropout's derivative. Its probabilities are a second result, which autograd may follow."""
+"""softmax_dropout's derivative. Its probabilities are a second result, with a gradient too."""
 
 from collections.abc import Sequence
 from typing import Any
