@@ -1,5 +1,7 @@
 """Bad input gets the right error, in words that name the cause, before anything is written."""
 
+from itertools import islice, permutations
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -388,6 +390,39 @@ def test_overlap_is_decided_exactly(data):
     except ValueError as error:
         refusal = str(error)
     assert ("overlaps" not in refusal) == allowed
+
+
+def one_case_for_each_set_of_arrays(spec):
+    found = {}
+    for case in islice(spec.cases(), 200):
+        arguments = case.build()[1]
+        arrays = {k: v for k, v in arguments.items() if isinstance(v, np.ndarray)}
+        if arguments.get("kv_cache_dtype") == "auto":  # Which reads no scale.
+            arrays = {k: v for k, v in arrays.items() if not k.endswith("_scale")}
+        if len(set(map(id, arrays.values()))) == len(arrays):
+            found.setdefault((frozenset(arrays), arguments.get("inplace")), (arguments, arrays))
+    return found.values()
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_every_output_is_checked_against_every_other_array(spec):
+    pairs = 0
+    for arguments, arrays in one_case_for_each_set_of_arrays(spec):
+        with np.errstate(all="ignore"):
+            targets = [o.target for o in spec.formula(**arguments) if o.target is not None]
+        for (name, output), (other_name, other) in permutations(arrays.items(), 2):
+            if output.nbytes <= 8 or not any(np.shares_memory(output, t) for t in targets):
+                continue
+            memory = np.zeros(output.nbytes + other.nbytes, np.uint8)
+            moved = {
+                name: np.ndarray(output.shape, output.dtype, memory),
+                other_name: np.ndarray(other.shape, other.dtype, memory, offset=8),
+            }
+            with pytest.raises(ValueError, match="overlaps"):
+                spec.function(**arguments | moved)
+            assert not memory.any()
+            pairs += 1
+    assert pairs
 
 
 def test_large_interleaved_slices_are_not_overlap():
