@@ -11,6 +11,7 @@ option(FERRULE_WERROR "Treat warnings as errors" OFF)
 set(FERRULE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(FERRULE_CPU_TARGETS "AVX3_ZEN4;AVX3;AVX2" CACHE STRING
     "Highway targets to compile, where the processor family has them, beside its baseline")
+set(FERRULE_X86_BASELINE "" CACHE STRING "Options that raise x86's baseline from SSE2")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -49,6 +50,9 @@ target_compile_definitions(ferrule PRIVATE
   FERRULE_VERSION="${PROJECT_VERSION}" "HWY_DISABLED_TARGETS=(~(${targets}))")
 # Without contraction, every multiply-add is one that the source asks for, on every path alike.
 target_compile_options(ferrule PRIVATE ${FERRULE_WARNINGS} -ffp-contract=off -fno-math-errno -fno-plt)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(ferrule PRIVATE ${FERRULE_X86_BASELINE})
+endif()
 # The loops are shaped by hand. Each of these passes undoes some of that: it stalls the code between
 # tiles, serialises interleaved steps, or spills the inner loop's constants.
 set(FERRULE_GCC_TUNING -fno-tree-slp-vectorize -fno-tree-ter -fno-split-loops -fno-unswitch-loops

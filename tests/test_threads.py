@@ -158,7 +158,9 @@ def test_bad_settings_are_refused():
 def test_working_memory_is_a_few_megabytes_a_thread(shape, dim):
     code = f"""
         def peak_kilobytes():
-            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+            words = open("/proc/self/status").read().split()
+            peak, code = (int(words[words.index(name) + 1]) for name in ("VmHWM:", "RssFile:"))
+            return peak - code
         x = np.ones({shape}, np.float32)
         before = peak_kilobytes()
         ferrule.softmax(x, {dim}, out=x)

@@ -11,6 +11,7 @@ from ferrule._specs import (
     ascend,
     fused,
     linear,
+    log_softmax,
     norm,
     paged_attention,
     sample,
@@ -104,7 +105,8 @@ def cases(draw, name):
         return Case(softmax_dropout._arguments, *values, **options, inplace=draw(st.booleans()))
     if "softmax_backward" in name:
         three = draw(st.tuples(layouts | st.just("expanded"), layouts, layouts))
-        return Case(softmax_backward._arguments, shape, dtype, axis, three)
+        case = Case(softmax_backward._arguments, shape, dtype, axis, three)
+        return log_softmax.backward_case(case) if name.startswith("log") else case
     if "softmax" in name:
         return Case(softmax._arguments, shape, dtype, axis, x=draw(layouts), out=draw(outs))
     if name == "rotary_embedding":

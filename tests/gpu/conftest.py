@@ -10,8 +10,7 @@ def emulator_module(request):
     folder = request.config.getoption("gpu_emulator")
     if folder is None:
         pytest.skip("needs --gpu-emulator, which make test passes")
-    (module,) = folder.absolute().glob("ferrule/libferrule_cuda-*.so")
-    return module
+    return folder.absolute() / f"ferrule/libferrule_cuda-{ferrule.__version__}.so"
 
 
 @pytest.fixture

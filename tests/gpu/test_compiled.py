@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import ferrule
+
 pytestmark = pytest.mark.compiled
 ROOT = Path(__file__).parents[2]
 PACKAGES = Path(sysconfig.get_path("platlib"))
@@ -117,7 +119,7 @@ def test_the_nvidia_build_needs_no_driver_or_toolkit(nvidia_module):
 
 
 def test_hip_compiles_every_kernel_for_64_lanes():
-    (module,) = ROOT.glob("build/hip/ferrule/libferrule_hip-*.so")
+    module = ROOT / f"build/hip/ferrule/libferrule_hip-{ferrule.__version__}.so"
     metadata = module.read_bytes()  # MessagePack, in which a small number is one byte.
     lanes = re.findall(rb"\.wavefront_size(.)", metadata)
     assert len(lanes) > MAIN_KERNELS

@@ -1,45 +1,41 @@
-"""Benchmark results as a chart: a bar for each case, and a mark at its limit."""
+"""Benchmark results as a chart: a row for each operator, with a dot for each case."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import geometric_mean
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from ferrule._bench.report import Result, by_operator
 
 
 def draw(setting: dict[str, str], results: Sequence[Result], path: Path) -> None:
+    # With no peer to compare with, the limit is the baseline.
+    has_peers = any(result.peers for result in results)
     groups = list(by_operator(results))
-    heights = [len(group) + 4 for _, group in groups]
-    figure = Figure(figsize=(10, 1 + 0.17 * sum(heights)), layout="constrained")
-    figure.suptitle(
-        f"Ferrule on {setting['processor']}"
-        + (
-            f", {setting['SIMD target']}, {setting['threads']} threads"
-            if "threads" in setting
-            else ""
-        )
-    )
-    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-    for panel, (operator, group) in zip(panels, groups, strict=True):
-        # With no peer to compare with, the limit is the baseline.
-        has_peers = all(result.peers for result in group)
-        ratios = [(r.speedup if has_peers else r.share_of_limit) or 0 for r in group]
+    figure = Figure(figsize=(8, 1.1 + 0.19 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    for row, (_, group) in enumerate(groups):
+        ratios = [x for r in group if (x := r.speedup if has_peers else r.share_of_limit)]
+        if not ratios:
+            continue
         colours = ["#c0504d" if has_peers and ratio < 1 else "#2a6f97" for ratio in ratios]
-        bars = panel.barh([result.case for result in group], ratios, color=colours)
-        panel.bar_label(bars, fmt="%.1fx", padding=2, fontsize=7)
-        limits = [
-            (x / r.share_of_limit, r.case)
-            for x, r in zip(ratios, group, strict=True)
-            if r.share_of_limit
-        ]
-        if has_peers and limits:
-            panel.scatter(*zip(*limits, strict=True), marker="|", color="#e09f3e", label="limit")
-            panel.legend(loc="lower right", fontsize=7)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set_xlim(0, 1.25 * max(1, *ratios))
-        panel.set_ylim(len(group) - 0.4, -0.6)
-        panel.tick_params(labelsize=7)
-        baseline = "the fastest peer" if has_peers else "the limit"
-        panel.set_title(f"{operator}: speed relative to {baseline}", loc="left", fontsize=10)
+        axes.scatter(ratios, [row] * len(ratios), 18, colours, alpha=0.6, linewidths=0)
+        axes.scatter(geometric_mean(ratios), row, 90, "black", marker="|")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_yticks(range(len(groups)), [operator for operator, _ in groups])
+    axes.set_ylim(len(groups) - 0.4, -0.6)
+    axes.tick_params(labelsize=8)
+    axes.grid(axis="x", alpha=0.3)
+    baseline = "each case's fastest peer" if has_peers else "the limit"
+    axes.set_xlabel(f"Speed relative to {baseline}. A bar is the geometric mean.", fontsize=9)
+    threads = (
+        f", {setting['SIMD target']}, {setting['threads']} threads" if "threads" in setting else ""
+    )
+    axes.set_title(f"Ferrule on {setting['processor']}{threads}", fontsize=10)
     figure.savefig(path, dpi=110)

@@ -52,7 +52,13 @@ def _backward_cases(cases: Callable[[], Iterable[Case]]) -> Callable[[], Iterabl
 
 _GRADIENT = softmax_backward.SOFTMAX
 SPECS = [
-    replace(softmax.SOFTMAX, name="log_softmax", formula=_formula, large_cases=tuple),
+    replace(
+        softmax.SOFTMAX,
+        name="log_softmax",
+        formula=_formula,
+        cases=softmax.axis_cases,
+        large_cases=tuple,
+    ),
     replace(
         _GRADIENT,
         name="log_softmax_backward",

@@ -142,7 +142,7 @@ def _large_cases() -> Iterator[Case]:
         yield from _every_axis((12, 16, 512, 512), dtype)
 
 
-def _cases() -> Iterator[Case]:
+def axis_cases() -> Iterator[Case]:
     yield from _shared_cases()
     for dtype in FLOATING_TYPES:
         for dim, layout in product(range(-1, 3), LAYOUTS):
@@ -162,16 +162,20 @@ def _cases() -> Iterator[Case]:
         yield from _every_axis((4, 4), dtype)
     for dtype, to in product(("f16", "bf16"), FLOATING_TYPES):
         yield Case(every_value, dtype, to)
+    yield Case(_arguments, (32769, 33), "f32", 0)
+    yield Case(_arguments, (0, 9), "f32", 0)
+
+
+def _cases() -> Iterator[Case]:
+    yield from axis_cases()
     yield from _every_axis((1, 16, 512, 512), "f16")
     for shape in [
         (32768, 9),
         (32769, 9),
         (70000, 3),
         (32768, 33),
-        (32769, 33),
         (131072, 32),
         (131073, 64),
-        (0, 9),
     ]:
         yield Case(_arguments, shape, "f32", 0)
     yield Case(_arguments, (8_400_001,), "f32")

@@ -54,8 +54,6 @@ Weight Weigh(Plan& plan, Function function, const Tensor& x, bool has_tail) {
   return Logistic(plan, Multiply(plan, x, Shift(plan, quadratic, 2 * kGeluLinear)), has_tail);
 }
 
-}  // namespace
-
 void Activation(Plan& plan, const ActivationParams& params) {
   const auto rows_of = [&](ActivationParams::Role role) {
     const Operand& operand = params.operands[role];
@@ -86,4 +84,5 @@ void Activation(Plan& plan, const ActivationParams& params) {
 
 const Offered<ActivationParams, Activation> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

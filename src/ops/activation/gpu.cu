@@ -75,8 +75,6 @@ class ActivationKernel : public KernelDefaults {
   Divisor row_threads_;
 };
 
-}  // namespace
-
 void Activation(const Context& context, const ActivationParams& params) {
   WithDataType(params.operands[ActivationParams::kOut].dtype, [&](auto type) {
     using T = decltype(type);
@@ -93,4 +91,5 @@ void Activation(const Context& context, const ActivationParams& params) {
 
 const Offered<ActivationParams, Activation> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

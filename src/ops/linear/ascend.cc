@@ -14,8 +14,6 @@ namespace {
 constexpr int8_t kSumInGroups = 4;
 constexpr int64_t kMostInOneGroup = 2048;
 
-}  // namespace
-
 void Linear(Plan& plan, const LinearParams& params) {
   const int64_t columns = params.columns;
   const int64_t depth = params.depth;
@@ -48,4 +46,5 @@ void Linear(Plan& plan, const LinearParams& params) {
 
 const Offered<LinearParams, Linear> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -118,8 +118,6 @@ class Staged {
   bool is_copy_;
 };
 
-}  // namespace
-
 void Linear(const Context& context, const LinearParams& params) {
   const Matrix x(params.x, params, LinearParams::kX, params.depth);
   const Matrix out(params.out, params, LinearParams::kOut, params.columns);
@@ -157,4 +155,5 @@ void Linear(const Context& context, const LinearParams& params) {
 
 const Offered<LinearParams, Linear> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

@@ -80,8 +80,6 @@ Tensor Normalise(Plan& plan, const NormParams& params, const Tensor& x, Optional
   return gains;
 }
 
-}  // namespace
-
 void Norm(Plan& plan, const NormParams& params) {
   // Not AddRmsNorm, which rounds each row to 16 bits before the weight multiplies it.
   if (params.adds) {
@@ -130,4 +128,5 @@ void NormBackward(Plan& plan, const NormBackwardParams& params) {
 const Offered<NormParams, Norm> kForward;
 const Offered<NormBackwardParams, NormBackward> kBackward;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -80,11 +80,7 @@ template <class T, bool kCentres, bool kBackward>
 class NormStatistics : public NormFactors {
  public:
   HWY_INLINE NormStatistics(const NormParams& params, const NormTile& tile) {
-    const auto sum_rows = [&]() FERRULE_INLINE {
-      for (int64_t row = 0; row < tile.rows; ++row) SumRow<false>(tile, row);
-    };
-    // NOLINTNEXTLINE(bugprone-branch-clone): the first copy has no loop along a row.
-    tile.length <= kFloats ? sum_rows() : sum_rows();
+    for (int64_t row = 0; row < tile.rows; ++row) SumRow<false>(tile, row);
     AddUp(tile);
     shifted = false;
     ForEachGroup(tile, [&](int64_t row, const Means& means) FERRULE_INLINE {

@@ -282,8 +282,6 @@ void Backward(const Context& context, const NormBackwardParams& params) {
   }
 }
 
-}  // namespace
-
 void Norm(const Context& context, const NormParams& params) {
   WithDataType(params.operands[NormParams::kX].dtype,
                [&](auto type) { LaunchRows<decltype(type), false>(context, params, nullptr); });
@@ -297,4 +295,5 @@ void NormBackward(const Context& context, const NormBackwardParams& params) {
 const Offered<NormParams, Norm> kForward;
 const Offered<NormBackwardParams, NormBackward> kBackward;
 
+}  // namespace
 }  // namespace ferrule::gpu

@@ -30,8 +30,6 @@ void Blank(Plan& plan, const AttentionTensors& tensors) {
   if (tensors.lse) Fill(plan, *tensors.lse, -kInfinity);
 }
 
-}  // namespace
-
 void PagedAttention(Plan& plan, const AttentionParams& params) {
   CheckLengths(params);
   const AttentionTensors tensors(params);
@@ -61,4 +59,5 @@ void PagedAttention(Plan& plan, const AttentionParams& params) {
 
 const Offered<AttentionParams, PagedAttention> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -25,8 +25,6 @@ void Run(const Context& context, const AttentionParams& params) {
   Launch(context, merge.grid(), merge);
 }
 
-}  // namespace
-
 void PagedAttention(const Context& context, const AttentionParams& params) {
   const int64_t dim = std::max(params.keys.dim, params.values.dim);
   WithDataType(params.dtype, [&](auto type) {
@@ -38,4 +36,5 @@ void PagedAttention(const Context& context, const AttentionParams& params) {
 
 const Offered<AttentionParams, PagedAttention> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

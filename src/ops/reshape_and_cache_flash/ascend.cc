@@ -106,10 +106,13 @@ void WriteCache(Plan& plan, const CacheWriteParams& params, const std::optional<
   if (values) Scatter(plan, slots, *values, std::nullopt);
 }
 
+namespace {
+
 void ReshapeAndCacheFlash(Plan& plan, const CacheWriteParams& params) {
   WriteCache(plan, params, std::nullopt);
 }
 
 const Offered<CacheWriteParams, ReshapeAndCacheFlash> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -9,8 +9,6 @@ void Run(const Context& context, const CacheWriteParams& params) {
   LaunchThreads(context, CacheWrite<T, Stored>(context, params));
 }
 
-}  // namespace
-
 void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params) {
   if (params.quantize) {
     WithDataType(params.dtype, [&](auto type) { Run<decltype(type), uint8_t>(context, params); });
@@ -21,4 +19,5 @@ void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params
 
 const Offered<CacheWriteParams, ReshapeAndCacheFlash> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

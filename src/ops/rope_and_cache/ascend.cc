@@ -5,6 +5,7 @@
 #include "ops/rotary_embedding/ascend.h"
 
 namespace ferrule::ascend {
+namespace {
 
 void RopeAndCache(Plan& plan, const RopeAndCacheParams& params) {
   const Tensor skipped = Rotate(plan, params.rotary);
@@ -14,4 +15,5 @@ void RopeAndCache(Plan& plan, const RopeAndCacheParams& params) {
 
 const Offered<RopeAndCacheParams, RopeAndCache> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

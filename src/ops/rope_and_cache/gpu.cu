@@ -57,8 +57,6 @@ void Run(const Context& context, const RopeAndCacheParams& params) {
   LaunchThreads(context, RopeAndCacheKernel<T, false, Stored>(context, params));
 }
 
-}  // namespace
-
 void RopeAndCache(const Context& context, const RopeAndCacheParams& params) {
   WithDataType(params.rotary.dtype, [&](auto type) {
     using T = decltype(type);
@@ -68,4 +66,5 @@ void RopeAndCache(const Context& context, const RopeAndCacheParams& params) {
 
 const Offered<RopeAndCacheParams, RopeAndCache> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

@@ -110,8 +110,11 @@ Tensor Rotate(Plan& plan, const RotaryParams& params) {
   return skipped;
 }
 
+namespace {
+
 void RotaryEmbedding(Plan& plan, const RotaryParams& params) { Rotate(plan, params); }
 
 const Offered<RotaryParams, RotaryEmbedding> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -2,6 +2,7 @@
 #include "ops/rotary_embedding/gpu_rotator.h"
 
 namespace ferrule::gpu {
+namespace {
 
 void RotaryEmbedding(const Context& context, const RotaryParams& params) {
   WithDataType(params.dtype, [&](auto type) {
@@ -13,4 +14,5 @@ void RotaryEmbedding(const Context& context, const RotaryParams& params) {
 
 const Offered<RotaryParams, RotaryEmbedding> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

@@ -148,8 +148,6 @@ Tensor Choose(Plan& plan, const SampleParams& params, const Settings& settings, 
   return Where(plan, *settings.is_greedy, FirstBest(plan, is_best), tokens);
 }
 
-}  // namespace
-
 void Sample(Plan& plan, const SampleParams& params) {
   const Operand& given = params.operands[kLogits];
   const Tensor rows = Argument("logits", given.data, given.dtype, params.rows, kLogits,
@@ -167,4 +165,5 @@ void Sample(Plan& plan, const SampleParams& params) {
 
 const Offered<SampleParams, Sample> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

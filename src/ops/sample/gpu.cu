@@ -205,8 +205,6 @@ class SampleKernel {
   int warp_span_;
 };
 
-}  // namespace
-
 void Sample(const Context& context, const SampleParams& params) {
   const ReplaySafeSeed seed(context, params.fresh, params.given.seed);
   SampleParams seeded = params;
@@ -221,4 +219,5 @@ void Sample(const Context& context, const SampleParams& params) {
 
 const Offered<SampleParams, Sample> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

@@ -63,8 +63,6 @@ void WithDropout(Plan& plan, const Lines& lines, const Dropout& dropout) {
   MultiplyInto(plan, out, probabilities, factors);
 }
 
-}  // namespace
-
 void Softmax(Plan& plan, const SoftmaxParams& params) {
   const Lines lines(params);
   if (params.plain) return Plain(plan, lines, params.logarithm);
@@ -74,4 +72,5 @@ void Softmax(Plan& plan, const SoftmaxParams& params) {
 
 const Offered<SoftmaxParams, Softmax> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -177,8 +177,6 @@ void RunWithType(const Context& context, const SoftmaxParams& params) {
   RunRows<T, kPacksIn32Registers<T>, false>(context, params);
 }
 
-}  // namespace
-
 void Softmax(const Context& context, const SoftmaxParams& params) {
   const DType input = params.operands[SoftmaxParams::kInput].dtype;
   if (input == FERRULE_F64 || params.operands[SoftmaxParams::kOut].dtype == FERRULE_F64) {
@@ -189,4 +187,5 @@ void Softmax(const Context& context, const SoftmaxParams& params) {
 
 const Offered<SoftmaxParams, Softmax> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

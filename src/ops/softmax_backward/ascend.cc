@@ -49,8 +49,6 @@ Tensor InputGradient(Plan& plan, const SoftmaxParams& params, bool summed) {
   return dx;
 }
 
-}  // namespace
-
 void SoftmaxBackward(Plan& plan, const SoftmaxBackwardParams& params) {
   std::optional<Tensor> dx;
   if (params.has_rows()) dx = InputGradient(plan, params.lines, params.addend_count > 0);
@@ -61,4 +59,5 @@ void SoftmaxBackward(Plan& plan, const SoftmaxBackwardParams& params) {
 
 const Offered<SoftmaxBackwardParams, SoftmaxBackward> kOffered;
 
+}  // namespace
 }  // namespace ferrule::ascend

@@ -141,8 +141,6 @@ void RunWithType(const Context& context, const SoftmaxBackwardParams& params) {
   }
 }
 
-}  // namespace
-
 void SoftmaxBackward(const Context& context, const SoftmaxBackwardParams& params) {
   const DType dtype = params.lines.operands[SoftmaxParams::kOut].dtype;
   if (dtype == FERRULE_F64) return RunWithType<double>(context, params);
@@ -151,4 +149,5 @@ void SoftmaxBackward(const Context& context, const SoftmaxBackwardParams& params
 
 const Offered<SoftmaxBackwardParams, SoftmaxBackward> kOffered;
 
+}  // namespace
 }  // namespace ferrule::gpu

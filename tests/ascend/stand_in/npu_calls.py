@@ -134,7 +134,11 @@ def on_the_npu(function):
     def claim(value):
         return value.as_subclass(torch_npu.NpuTensor) if torch.is_tensor(value) else value
 
-    return lambda *arguments: function(*map(claim, arguments))
+    def call(*arguments):
+        with torch._C._EnableTorchFunction():  # So that a new result has the claim too.
+            return function(*map(claim, arguments))
+
+    return call
 
 
 def test_gradients(monkeypatch):
