@@ -72,6 +72,8 @@ def _cases(name: str) -> Iterator[Case]:
             yield case(shape, dtype, x=layout, out=outs[-1])
     for length, layout, out in product((1, 3, 14), ("dense", "transposed", "padded"), LAYOUTS[:2]):
         yield Case(_arguments, name, (2, 1500, length), DATA_TYPES[length % 3], x=layout, out=out)
+    for layout in ("dense", "transposed"):
+        yield Case(_arguments, name, (70, 3, 41), "f32", x=layout, out="transposed")
     if name == "silu_and_mul":  # Large enough for streaming stores.
         yield Case(_arguments, name, (1120, 5001), "f32", out="padded")
     for length in range(1, 1101):

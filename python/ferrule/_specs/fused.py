@@ -43,7 +43,7 @@ def _add_norm_cases() -> Iterator[Case]:
     for dtype in DATA_TYPES:
         for x, residual in product(LAYOUTS, LAYOUTS):
             yield Case(_add_norm, (3, 11, 37), dtype, x, residual)
-        for sizes, layout in product([(900, 3), (3, 9000)], ("dense", "transposed", "stepped")):
+        for sizes, layout in product([(900, 3), (2, 9000)], ("dense", "transposed", "stepped")):
             yield Case(_add_norm, sizes, dtype, layout, layout)
         for weight in (*FLOATING_TYPES, None):
             yield Case(_add_norm, (5, 70), dtype, weight=weight)

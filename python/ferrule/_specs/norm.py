@@ -113,18 +113,18 @@ def _cases(name: str) -> Iterator[Case]:
             yield case((5, 70), dtype, columns=columns)
         for length in (2048, 2049, 8192, 8193, 16384, 16385, 70001):
             yield case((2, length), dtype, out=outs[-1])
-        for rows, layout in product([(3,), (5, 8), (65,)], ("dense", "transposed")):
+        for rows, layout in product([(2,), (5, 8), (65,)], ("dense", "transposed")):
             yield case((*rows, 8200), dtype, x=layout, columns=("f32", "stepped"), mean=20)
         for length, layout in product(range(1, 10), ("dense", "padded", "transposed")):
             yield case((2, 1100, length), dtype, x=layout, out=outs[-1], mean=length % 2 * 100)
-        for length in (1, 2, 7, 300, 20000):
+        for length in (1, 2, 7, 300, 37000):
             yield Case(_special, name, length, dtype)
         yield case((40,), dtype, affine=False)
         yield case((3000, 24), dtype)
         yield case((5, 256), dtype, mean=1234, scale=0.25 if dtype == "f32" else 20)
     # Squares that overflow or vanish in f32.
     for dtype, scale, eps in product(("f32", "bf16"), (1e36, 1e19, 1e-15, 1e-25), (0, 1e-5)):
-        for length in (4, 100, 9000):
+        for length in (4, 100, 17000):
             yield case((4, length), dtype, scale=scale, eps=eps)
     for length in range(1, 1101):
         yield case((3, length), DATA_TYPES[length % 3])

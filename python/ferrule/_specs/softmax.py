@@ -186,7 +186,8 @@ def _cases() -> Iterator[Case]:
 def _causal_cases() -> Iterator[Case]:
     yield from _shared_cases()
     for dtype, shape in product(
-        FLOATING_TYPES, [(1, 1), (4, 1, 33), (5, 8, 8), (2, 70, 70), (3, 50, 9), (300, 300)]
+        FLOATING_TYPES,
+        [(1, 1), (4, 1, 33), (5, 8, 8), (2, 70, 70), (3, 50, 9), (300, 300), (200, 129)],
     ):
         yield Case(_arguments, shape, dtype)
     yield Case(_arguments, (2300, 2200), "f16", out="in_place")

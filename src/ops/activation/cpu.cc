@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "backends/cpu/copy.h"
@@ -114,7 +115,20 @@ void ActivatePacked(Kernel kernel, const Tile& rows, std::byte* staging) {
   }
 }
 
-void Activation(const Context& context, const ActivationParams& params) {
+// No element depends on another, so rows may run along whichever axis is dense in the output.
+ActivationParams AlongDenseAxis(ActivationParams params) {
+  for (auto& axis : std::span(params.rows.axes, params.rows.rank)) {
+    if (axis.strides[kOut] != 1 || axis.length < kFloats) continue;
+    params.rows.count = params.rows.count / axis.length * params.length;
+    std::swap(params.length, axis.length);
+    for (int role = 0; role < kRoles; ++role)
+      std::swap(params.operands[role].stride, axis.strides[role]);
+    break;
+  }
+  return params;
+}
+
+void ActivateRows(const Context& context, const ActivationParams& params) {
   const bool gated = params.operands[kUp].data != nullptr;
   Kernel kernel = nullptr;
   WithDataType(params.operands[kOut].dtype,
@@ -171,6 +185,11 @@ void Activation(const Context& context, const ActivationParams& params) {
     streamer.Finish();
     if (streams) hwy::FlushStream();
   });
+}
+
+void Activation(const Context& context, const ActivationParams& params) {
+  if (params.operands[kOut].stride == 1) return ActivateRows(context, params);
+  ActivateRows(context, AlongDenseAxis(params));
 }
 
 }  // namespace

@@ -28,8 +28,11 @@ using Sums = NormBackwardParams::Sums;
 constexpr int64_t kTileElements = 4096;
 constexpr int64_t kSegmentLength = 2048;
 
+// Whole rows cost each thread a wide copy of the weight, and for the gradient also wide sums.
 bool IsSegmented(const NormParams& params) {
-  return params.length > 4 * kSegmentLength && params.rows.count <= 64;
+  const bool is_gradient = params.operands[kGradOut].data != nullptr;
+  const int64_t few = is_gradient ? 64 : std::min<int64_t>(params.length / kTileElements, 64);
+  return params.length > 4 * kSegmentLength && params.rows.count <= few;
 }
 
 // A worker's scratch, and the way between a tile's operands and its dense rows.

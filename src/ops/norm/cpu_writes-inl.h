@@ -19,30 +19,35 @@ HWY_INLINE FloatPair LoadPair(const float* from) {
   return {hn::Load(Floats(), from), hn::Load(Floats(), from + kFloats)};
 }
 
-// Prefetches the next tile in the order of its addresses, which memory serves faster than strips.
+// Prefetches the next tile. If its rows lie together that is in the order of their addresses, which
+// memory serves faster than strips.
 template <class T>
 class Lookahead {
  public:
-  Lookahead(const Matrix& tile, int64_t ahead) : next_(tile.Address<T>(0) + ahead * sizeof(T)) {}
+  Lookahead(const Matrix& tile, int64_t length, int64_t ahead)
+      : next_(tile.Address<T>(0) + ahead * sizeof(T)),
+        row_bytes_(tile.row_stride >= 2 * length ? tile.row_stride * sizeof(T) : 0) {}
 
   template <class Span>
-  HWY_INLINE void Fetch(Span span) {
+  HWY_INLINE void Fetch(Span span, int64_t row) {
+    if (row_bytes_ != 0) return span.template Prefetch<T>(next_ + row * row_bytes_);
     PrefetchBytes(next_, 2 * kFloats * sizeof(T));
     next_ += span.size() * sizeof(T);
   }
 
  private:
   uintptr_t next_;
+  int64_t row_bytes_;
 };
 
 template <class T>
 HWY_NOINLINE void AddOutToX(const NormTile tile, int64_t ahead) {
-  Lookahead<T> next_out(tile.out, ahead);
+  Lookahead<T> next_out(tile.out, tile.length, ahead);
   const auto add = [](auto a, auto b) FERRULE_INLINE { return hn::Add(a, b); };
   for (int64_t row = 0; row < tile.rows; ++row) {
     T* x = tile.x.Row<T>(row);
     ForEachSpan(Floats(), 0, tile.length, [&](auto span) FERRULE_INLINE {
-      next_out.Fetch(span);
+      next_out.Fetch(span, row);
       span.Store(Both(add, span.Load(tile.out.Row<T>(row)), span.Load(x)), x);
     });
   }
@@ -62,12 +67,12 @@ HWY_INLINE void ForEachStrip(const NormTile& tile, const Visit& visit) {
 template <bool kShifted, class T, bool kCentres>
 HWY_NOINLINE void WriteNormalised(const NormTile tile, const NormFactors& rows, const float* bias,
                                   const int64_t* ahead) {
-  Lookahead<T> next_x(tile.x, ahead[NormParams::kX]);
+  Lookahead<T> next_x(tile.x, tile.length, ahead[NormParams::kX]);
   ForEachStrip(tile, [&](auto span, int64_t first, int64_t end) FERRULE_INLINE {
     const FloatPair weights = LoadPair(tile.weight + span.begin);
     const FloatPair biases = kCentres ? LoadPair(bias + span.begin) : weights;
     for (int64_t row = first; row < end; ++row) {
-      next_x.Fetch(span);
+      next_x.Fetch(span, row);
       const auto result = [&](auto x, auto w, auto b) FERRULE_INLINE {
         const auto n = rows.Normalise<kShifted, kCentres>(x, row);
         return kCentres ? hn::MulAdd(n, w, b) : hn::Mul(n, w);
@@ -82,15 +87,15 @@ template <bool kShifted, class T, bool kCentres>
 HWY_NOINLINE void WriteGradients(const NormTile tile, const NormFactors& rows, float* grad_weight,
                                  float* grad_bias, const int64_t* ahead) {
   const Floats d;
-  Lookahead<T> next_x(tile.x, ahead[NormParams::kX]);
-  Lookahead<T> next_g(tile.g, ahead[NormParams::kGradOut]);
+  Lookahead<T> next_x(tile.x, tile.length, ahead[NormParams::kX]);
+  Lookahead<T> next_g(tile.g, tile.length, ahead[NormParams::kGradOut]);
   ForEachStrip(tile, [&](auto span, int64_t first, int64_t end) FERRULE_INLINE {
     const FloatPair weights = LoadPair(tile.weight + span.begin);
     FloatPair of_weight = LoadPair(grad_weight + span.begin);
     FloatPair of_bias = kCentres ? LoadPair(grad_bias + span.begin) : of_weight;
     for (int64_t row = first; row < end; ++row) {
-      next_x.Fetch(span);
-      next_g.Fetch(span);
+      next_x.Fetch(span, row);
+      next_g.Fetch(span, row);
       const auto dx = [&](auto x, auto g, auto w, auto& dw, auto& db) FERRULE_INLINE {
         const auto n = rows.Normalise<kShifted, kCentres>(x, row);
         dw = hn::MulAdd(g, n, dw);

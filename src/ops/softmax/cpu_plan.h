@@ -81,6 +81,11 @@ class SoftmaxPlan {
     return std::clamp<int64_t>(visible - segment * segment_length, 0, Shape(block, segment).width);
   }
 
+  // Whether a causal softmax takes whole rows, with -inf for what is hidden. Longer rows repay
+  // being run one by one, to skip that part.
+  bool masks_hidden() const { return params.queries != 0 && params.length <= 128; }
+  bool skips_hidden() const { return params.queries != 0 && !masks_hidden(); }
+
   bool Has(Role role) const { return params.operands[role].data != nullptr; }
 
   // As lines.

@@ -49,6 +49,29 @@ HWY_NOINLINE void AddTerms(const Matrix* terms, const Matrix sum, const TileShap
   }
 }
 
+// Sets what a causal softmax hides to -inf, and leaves a vector of maxima for each line.
+template <class Lane>
+HWY_NOINLINE void HideFuture(const SoftmaxParams& params, int64_t first_row, const Matrix scores,
+                             const TileShape shape, Lane* partials) {
+  const hn::ScalableTag<Lane> d;
+  constexpr int64_t kN = kLanes<decltype(d)>;
+  const auto hidden = hn::Set(d, -std::numeric_limits<Lane>::infinity());
+  int64_t query = first_row % params.queries;
+  for (int64_t line = 0; line < shape.lines; ++line) {
+    Lane* row = scores.Row<Lane>(line);
+    const int64_t visible = params.VisibleColumns(query);
+    auto largest = hn::Set(d, std::numeric_limits<Lane>::lowest());
+    for (int64_t i = 0; i < shape.width; i += kN) {
+      const auto v = hn::IfThenElse(hn::FirstN(d, std::clamp<int64_t>(visible - i, 0, kN)),
+                                    hn::Load(d, row + i), hidden);
+      hn::Store(v, d, row + i);
+      largest = hn::Max(largest, v);
+    }
+    hn::Store(largest, d, partials + line * kN);
+    query = query + 1 == params.queries ? 0 : query + 1;
+  }
+}
+
 // `term` with the type of `room`, where it is copied if need be.
 template <class Lane>
 Matrix Widened(const Matrix& term, const Matrix& room, TileShape shape) {

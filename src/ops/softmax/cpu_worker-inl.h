@@ -8,6 +8,7 @@
 #endif
 
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "ops/softmax/cpu_scores-inl.h"
@@ -71,7 +72,8 @@ class TileWorker {
       : plan_(plan), params_(plan.params), layout_(layout), scratch_(scratch), state_(state) {
     const Matrix& input = plan.Operand(kInput);
     const Matrix& out = plan.Operand(kOut);
-    converts_ = plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype;
+    converts_ =
+        plan.Has(kMask) || plan.Has(kBias) || input.dtype != out.dtype || plan.masks_hidden();
     const auto differs = [&](auto role) {
       return plan.Has(role) && plan.Operand(role).dtype != input.dtype;
     };
@@ -186,9 +188,10 @@ class TileWorker {
     const Matrix scores = converts_ ? SumOfTerms(block, segment) : Gathered(kInput, block, segment);
     pass_.read.now = scores;
     Lane* partials = layout_.partials.In(scratch_);
+    if (plan_.masks_hidden()) HideFuture(params_, block.first_row, scores, shape, partials);
     WithTypes([&]<class In>(In, auto) FERRULE_INLINE {
       if (plan_.across) return FindMaximaAcross<In>(scores, shape, pass_.statistics);
-      if (params_.queries == 0) {
+      if (!plan_.skips_hidden()) {
         if (!converts_) FindMaximaAlong<In>(scores, shape, partials);
         return;
       }
@@ -243,26 +246,33 @@ class TileWorker {
   }
 
   void Run(const RowBlock& written, const RowBlock& read, int64_t segment) {
-    if (params_.queries != 0) return RunCausal(written, read, segment);
+    if (plan_.skips_hidden()) return RunCausal(written, read, segment);
     const TileShape out = plan_.Shape(written, segment);
     const TileShape in = plan_.Shape(read, segment);
     const int64_t both = std::min(out.lines, in.lines);
     RunLines(0, both, out.width, in.width);
     RunLines(both, out.lines, out.width, 0);
     RunLines(both, in.lines, 0, in.width);
+    // A row that sees NaN, or nothing, has been written as NaN throughout.
+    for (int64_t line = 0; plan_.masks_hidden() && line < written.rows; ++line) {
+      if (!std::isfinite(pass_.statistics.factors[line])) ZeroHidden(written, segment, line);
+    }
+  }
+
+  void ZeroHidden(const RowBlock& written, int64_t segment, int64_t line) const {
+    const int64_t visible = plan_.VisibleWidth(written, segment, line);
+    const Matrix hidden = pass_.written.now.At(line, visible);
+    hwy::ZeroBytes(hidden.data,
+                   (plan_.Shape(written, segment).width - visible) * SizeOf(hidden.dtype));
   }
 
   void RunCausal(const RowBlock& written, const RowBlock& read, int64_t segment) {
-    const int64_t width = plan_.Shape(written, segment).width;
-    const Matrix out = pass_.written.now;
     for (int64_t line = 0; line < std::max(written.rows, read.rows); ++line) {
       const int64_t visible = plan_.VisibleWidth(written, segment, line);
       // In case it sees nothing.
       if (line < read.rows) std::fill_n(pass_.partial_sums + line * kN, kN, 0);
       RunLines(line, line + 1, visible, plan_.VisibleWidth(read, segment, line));
-      if (line < written.rows) {
-        hwy::ZeroBytes(out.At(line, visible).data, (width - visible) * SizeOf(out.dtype));
-      }
+      if (line < written.rows) ZeroHidden(written, segment, line);
     }
   }
 
