@@ -232,6 +232,13 @@ def test_norm_modules_stand_in_for_pytorchs(wrap, name, options, shape, dtype):
     assert_close(got, wanted)
 
 
+@pytest.mark.parametrize("width", [2, 100, 9000])
+def test_a_constant_rows_gradient_does_not_depend_on_the_constant(width):
+    grad = torch.randn(width)
+    rows = (torch.full((width,), value) for value in (0.0, 2.0**100))
+    assert_close(*(ferrule.layer_norm_backward(grad, x) for x in rows))
+
+
 def test_rms_norms_default_eps_is_pytorchs():
     x = torch.full((4,), 1e-3, dtype=torch.bfloat16)
     modules = (kind.RMSNorm(4, dtype=x.dtype) for kind in (ferrule.nn, torch.nn))

@@ -28,6 +28,8 @@ using Sums = NormBackwardParams::Sums;
 constexpr int64_t kTileElements = 4096;
 constexpr int64_t kSegmentLength = 2048;
 
+bool IsShort(const NormParams& params) { return params.length > 0 && params.length <= kFloats / 2; }
+
 // Whole rows cost each thread a wide copy of the weight, and for the gradient also wide sums.
 bool IsSegmented(const NormParams& params) {
   const bool is_gradient = params.operands[kGradOut].data != nullptr;
@@ -222,13 +224,14 @@ void RunBlocks(const Context& context, const NormParams& params, const Rows<kRol
 }
 
 void Norm(const Context& context, const NormParams& params) {
-  if (params.length <= kFloats / 2) return NormaliseShortRows(context, params);
+  if (IsShort(params)) return NormaliseShortRows(context, params);
   if (IsSegmented(params)) return RunWithSums<false>(context, params, {});
   if (params.rows.rank == 1) return RunBlocks(context, params, params.rows);
   RunBlocks(context, params, InCacheOrder(params.rows, params.operands, params.length));
 }
 
 void NormBackward(const Context& context, const NormBackwardParams& params) {
+  if (IsShort(params.norm)) return DifferentiateShortRows(context, params);
   // The kernel makes these sums whether or not they are wanted, as they cost little.
   const Sums* targets[] = {&params.grad_weight, &params.grad_bias};
   RunWithSums<true>(context, params.norm, {targets, params.norm.centres ? 2U : 1U});
