@@ -317,6 +317,7 @@ def sample(
 def rope_and_cache(
     positions: Array, query: Array, cos_sin_cache: Array, is_neox: bool, **write: Any
 ) -> Iterator[Contender]:
+    write = as_tensors(write)  # Once, so that a compiler sees that both halves have the one key.
     rotary = {
         "positions": positions,
         "query": query,
