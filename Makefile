@@ -104,7 +104,7 @@ HEADERS = $(patsubst %/Python.h,Python_INCLUDE_DIR=%,$(shell find $(CURDIR)/.ven
 
 build/release/installed-%: .venv/group-build $(BUILD_INPUTS)
 	@rm -f build/release/installed-*
-	@echo "Compiling Ferrule, which takes a minute or two."
+	@echo "Compiling Ferrule, which takes a few minutes."
 	@FERRULE_GPU=$* $(BIN)/python -m pip install --quiet --no-build-isolation --editable . \
 	  -Cbuild-dir=build/release -Ccmake.define.FERRULE_WERROR=$(if $(CI),ON,OFF) \
 	  $(addprefix -Ccmake.define.,$(HEADERS))
