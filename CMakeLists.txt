@@ -1,6 +1,13 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(Ferrule VERSION 0.1.0 DESCRIPTION "Operators for transformer inference and training"
         LANGUAGES CXX)
+
+set(least_GNU 16)
+set(least_Clang 22)
+if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS "${least_${CMAKE_CXX_COMPILER_ID}}")
+  message(FATAL_ERROR "Ferrule needs GCC ${least_GNU} or Clang ${least_Clang}, but "
+                      "${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}: set CXX")
+endif()
 
 option(FERRULE_PYTHON "Build the Python extension" OFF)
 option(FERRULE_NATIVE_TESTS "Build the case runner and the C++ tests" OFF)
@@ -16,7 +23,7 @@ set(FERRULE_X86_BASELINE "" CACHE STRING "Options that raise x86's baseline from
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -27,6 +34,11 @@ set(FERRULE_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(FERRULE_SANITIZE)
   add_compile_options(-fsanitize=${FERRULE_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${FERRULE_SANITIZE})
+endif()
+
+if(FERRULE_PYTHON)
+  # A wheel meets whichever C++ runtime its Python has loaded, which is often older than GCC's.
+  add_link_options(-static-libstdc++ LINKER:--exclude-libs,libstdc++.a)
 endif()
 
 include(GNUInstallDirs)
@@ -59,7 +71,7 @@ set(FERRULE_GCC_TUNING -fno-tree-slp-vectorize -fno-tree-ter -fno-split-loops -f
     CACHE STRING "Options that only GCC knows")
 target_compile_options(ferrule PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${FERRULE_GCC_TUNING}>")
 # nodelete: the pool's threads outlive a dlclose. as-needed: a build with one target, as on Arm,
-# needs no libhwy, and the pinned one for Arm needs a newer libgcc than Debian 12 has.
+# needs no libhwy.
 target_link_options(ferrule PRIVATE
   LINKER:-z,nodelete LINKER:--as-needed LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 set_target_properties(ferrule PROPERTIES SOVERSION 0 INSTALL_RPATH $ORIGIN/ferrule)

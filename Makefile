@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BENCH ?=
 SEED ?=
+WHEEL ?=
 RUNS ?= 1000000
 FERRULE_GPU ?= auto
 
@@ -13,6 +14,8 @@ CXX_FILES := $(shell find include src bindings tests examples benchmarks \
 BUILD_INPUTS := $(filter-out tests/% examples/% benchmarks/%,$(CXX_FILES)) \
                 CMakeLists.txt bindings/CMakeLists.txt $(shell find cmake -type f) pyproject.toml
 ONEDNN := .deps/onednn
+AARCH64 := .deps/aarch64-runtime
+SYSROOT := $(AARCH64)/aarch64-conda-linux-gnu/sysroot
 NO_DEVICES := --ignore=tests/gpu --ignore=tests/ascend
 
 .PHONY: demo build test test-full test-aarch64 test-gpu-emulated test-gpu-compiled \
@@ -28,13 +31,13 @@ build: build/release/installed-$(FERRULE_GPU)
 test: build .venv/group-test build/sanitize build/emulator
 	$(BIN)/pytest --native=build/sanitize --gpu-emulator=build/emulator -n 2
 
-# Also needs the network, what test-gpu-compiled needs, g++-aarch64-linux-gnu and qemu-user.
+# Also needs the network, what test-gpu-compiled needs, clang-22, lld-22 and qemu-user.
 test-full: build .venv/group-full build/sanitize-all build/sanitize-threads build/emulator \
            test-aarch64 test-gpu-compiled test-gpu-emulated test-ascend-mock
 	$(BIN)/pytest --native=build/sanitize-all --gpu-emulator=build/emulator -m '' -n 2 $(NO_DEVICES)
 
 test-aarch64: build .venv/group-test build/aarch64
-	$(BIN)/pytest --native=build/aarch64 --qemu='qemu-aarch64 -L /usr/aarch64-linux-gnu' \
+	$(BIN)/pytest --native=build/aarch64 --qemu='qemu-aarch64 -L $(SYSROOT)' \
 	  -k native -n 2 $(NO_DEVICES)
 
 test-gpu-emulated: build .venv/group-test build/sanitize build/emulator
@@ -47,7 +50,7 @@ test-ascend-mock: build .venv/group-test build/sanitize build/emulator
 test-gpu-compiled: build .venv/group-compiled build/hip
 	$(BIN)/pytest -m compiled tests/gpu
 
-# Needs Debian's clang-19 and libclang-rt-19-dev. The corpus is kept, so a later run goes further.
+# Needs Debian's clang-22 and libclang-rt-22-dev. The corpus is kept, so a later run goes further.
 fuzz: build/fuzz
 	@mkdir -p build/fuzz/corpus
 	cd build/fuzz && ./guided_fuzzer -runs=$(RUNS) -max_len=512 -len_control=0 -timeout=10 -verbosity=0 corpus
@@ -55,7 +58,7 @@ fuzz: build/fuzz
 # These two use the caller's own Python, whose PyTorch is the one built for the GPU.
 gpu-check gpu-deps: PATH := $(CALLERS_PATH)
 gpu-check:
-	@$(PYTHON) tools/gpu_check.py
+	@$(PYTHON) tools/gpu_check.py $(addprefix --wheel ,$(WHEEL))
 
 gpu-deps:
 	@$(PYTHON) tools/gpu_check.py --fetch-only
@@ -64,7 +67,7 @@ bench: build .venv/group-test $(ONEDNN)
 	@LD_LIBRARY_PATH=$(CURDIR)/$(ONEDNN)/lib $(BIN)/ferrule bench $(BENCH)
 
 bench-c: build
-	@$(CXX) -std=c++20 -O2 -Iinclude benchmarks/c_abi.cc -Lbuild/release -lferrule \
+	@$(CXX) -std=c++23 -O2 -Iinclude benchmarks/c_abi.cc -Lbuild/release -lferrule \
 	  -Wl,-rpath,$(CURDIR)/build/release -o build/c_abi
 	@build/c_abi $(SEED)
 
@@ -118,6 +121,7 @@ $(NATIVE): build/%: .venv/group-build
 	$(BIN)/cmake --preset $* --log-level=WARNING
 	$(BIN)/cmake --build $@ $(TARGET) -- --quiet
 
+build/aarch64: | $(AARCH64)
 build/emulator: TARGET := --target emulated_cuda doubled_ascend
 build/sanitize-threads: TARGET := --target stress_runner
 build/fuzz: TARGET := --target guided_fuzzer
@@ -126,6 +130,10 @@ build/hip: TARGET := --target ferrule_gpu
 build/lint: .venv/group-build
 	$(BIN)/cmake --preset lint --log-level=WARNING $(addprefix -D,$(HEADERS))
 
-# A peer for benchmarks. This build needs a newer C++ runtime than Debian 12 has.
+# A peer for benchmarks.
 $(ONEDNN): | .venv/group-build
-	$(BIN)/python tools/fetch.py linux-64 $@ 'onednn 3.13.* omp*' 'libstdcxx>=15'
+	$(BIN)/python tools/fetch.py linux-64 $@ 'onednn 3.13.* omp*'
+
+$(AARCH64): | .venv/group-build
+	$(BIN)/python tools/fetch.py noarch $@ sysroot_linux-aarch64==2.34 \
+	  libgcc-devel_linux-aarch64==16.2.0 libstdcxx-devel_linux-aarch64==16.2.0

@@ -4,10 +4,8 @@ set(FERRULE_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH "Where fetched dep
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(conda_platform linux-aarch64)
-  set(pinned_hwy libhwy==1.3.0)
 else()
   set(conda_platform linux-64)
-  set(pinned_hwy libhwy==1.4.0)
 endif()
 
 function(ferrule_fetch platform prefix pinned)
@@ -22,10 +20,10 @@ endfunction()
 find_package(Threads REQUIRED)
 
 set(prefix "${FERRULE_DEPS_DIR}/${conda_platform}/hwy")
-find_package(hwy 1.3 CONFIG QUIET PATHS "${prefix}" NO_CMAKE_FIND_ROOT_PATH)
+find_package(hwy 1.4 CONFIG QUIET PATHS "${prefix}" NO_CMAKE_FIND_ROOT_PATH)
 if(NOT hwy_FOUND)
-  ferrule_fetch(${conda_platform} "${prefix}" ${pinned_hwy})
-  find_package(hwy 1.3 CONFIG REQUIRED PATHS "${prefix}" NO_CMAKE_FIND_ROOT_PATH)
+  ferrule_fetch(${conda_platform} "${prefix}" libhwy==1.4.0)
+  find_package(hwy 1.4 CONFIG REQUIRED PATHS "${prefix}" NO_CMAKE_FIND_ROOT_PATH)
 endif()
 
 # DLPack's own package file gives every release one version, so look at the header itself.

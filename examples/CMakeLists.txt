@@ -1,5 +1,5 @@
 # Against an installed Ferrule: cmake -S examples -B build/examples -DCMAKE_PREFIX_PATH=PREFIX
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(FerruleExamples LANGUAGES C CXX)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -8,7 +8,8 @@ endif()
 
 add_executable(softmax_c softmax.c)
 target_link_libraries(softmax_c PRIVATE Ferrule::ferrule)
+target_compile_features(softmax_c PRIVATE c_std_23)
 
 add_executable(decode_step decode_step.cc)
 target_link_libraries(decode_step PRIVATE Ferrule::ferrule)
-target_compile_features(decode_step PRIVATE cxx_std_20)
+target_compile_features(decode_step PRIVATE cxx_std_23)

@@ -24,7 +24,7 @@ REPORT = WORK / "report.md"
 SITE = WORK / "site"
 # Pure Python, so that the folder can be carried to a machine with another Python.
 PURE = ROOT / ".deps/gpu-check"
-PURE_PACKAGES = ["scikit-build-core>=1.0", "nanobind>=3.1,<4", "pytest", "tqdm"]
+PURE_PACKAGES = ["scikit-build-core>=1.2", "nanobind>=3.1,<4", "pytest", "tqdm"]
 # Only what the machine lacks.
 BINARY = ROOT / ".deps" / f"gpu-check-{sys.implementation.cache_tag}"
 
@@ -130,12 +130,13 @@ def fetch(to_carry: bool) -> None:
         subprocess.run(configure, env=os.environ | VARIABLES, check=True, stdout=subprocess.DEVNULL)
 
 
-def build_step() -> Step:
+def build_step(wheel: Path | None) -> Step:
     shutil.rmtree(SITE, ignore_errors=True)
     SITE.mkdir(parents=True)
     (SITE / "sitecustomize.py").write_text(HIDE_EDITABLE)
     options = ["--no-index", "--no-deps", "--no-build-isolation", f"-Cbuild-dir={WORK / 'build'}"]
-    return Step("build", [sys.executable, "-m", "pip", "install", *options, "--target", SITE, "."])
+    install = [sys.executable, "-m", "pip", "install", *options, "--target", SITE]
+    return Step("build", [*install, wheel.absolute() if wheel else "."])
 
 
 def check_steps(device: str) -> list[Step]:
@@ -233,6 +234,7 @@ def main() -> int:
     parser.add_argument(
         "--fetch-only", action="store_true", help="prepare for a machine with no network"
     )
+    parser.add_argument("--wheel", type=Path, help="check this, in place of a new build")
     parser.add_argument("--rehearse", action="store_true", help="run the same steps on the CPU")
     options = parser.parse_args()
     if options.fetch_only:
@@ -251,7 +253,7 @@ def main() -> int:
             )
         revision = Step("revision", ["sh", "-c", "git describe --always --dirty || true"])
         revision.run(10)
-        build, checks, benches = build_step(), check_steps(device), bench_steps(device)
+        build, checks, benches = build_step(options.wheel), check_steps(device), bench_steps(device)
         steps += [revision, build, *checks, *benches]
         run_all(build, checks, benches)
     else:

@@ -2,7 +2,7 @@
 set(prefix "${FERRULE_DEPS_DIR}/${conda_platform}/boost")
 find_package(boost_context CONFIG QUIET PATHS "${prefix}")
 if(NOT boost_context_FOUND)
-  ferrule_fetch(${conda_platform} "${prefix}" "libboost==1.86.0;libboost-headers==1.86.0;libboost-devel==1.86.0")
+  ferrule_fetch(${conda_platform} "${prefix}" "libboost==1.91.0;libboost-headers==1.91.0;libboost-devel==1.91.0")
   find_package(boost_context CONFIG REQUIRED PATHS "${prefix}")
 endif()
 

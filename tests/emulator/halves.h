@@ -6,12 +6,6 @@
 
 namespace emulator {
 
-#ifdef __aarch64__
-using Float16 = __fp16;  // g++ 12 has no _Float16 there.
-#else
-using Float16 = _Float16;
-#endif
-
 inline float Widen(uint16_t bits, bool half) {
   if (!half) return __builtin_bit_cast(float, uint32_t{bits} << 16);
   // By hand, as the compiler's routine is most of a test's time.
@@ -22,7 +16,7 @@ inline float Widen(uint16_t bits, bool half) {
 }
 
 inline uint16_t Round(float value, bool half) {
-  if (half) return __builtin_bit_cast(uint16_t, static_cast<Float16>(value));
+  if (half) return __builtin_bit_cast(uint16_t, static_cast<_Float16>(value));
   const auto bits = __builtin_bit_cast(uint32_t, value);
   return std::isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
