@@ -34,6 +34,12 @@ class Worker {
     }
   }
 
+  // Likewise, but calls visit(begin, end) for each run.
+  template <class Visit>
+  [[gnu::always_inline]] void ForEachRun(const Visit& visit) {
+    while (ClaimRun()) visit(begin_, end_);
+  }
+
   std::byte* scratch() const;
 
  private:

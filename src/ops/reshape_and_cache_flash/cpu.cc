@@ -15,7 +15,8 @@ void ReshapeAndCacheFlash(const Context& context, const CacheWriteParams& params
   CheckSlots(params);
   const CacheWriter writer(params);
   Team(context, writer.job()).Run([&](Worker& worker) HWY_ATTR {
-    worker.ForEachItem([&](int64_t token) HWY_ATTR { writer.Write(token, worker.scratch()); });
+    worker.ForEachRun([&](int64_t begin, int64_t end)
+                          HWY_ATTR { writer.Write(begin, end, worker.scratch()); });
     writer.Finish();
   });
 }

@@ -70,21 +70,34 @@ class SideWriter {
 
   bool streams() const { return streams_; }
 
-  HWY_INLINE void Write(int64_t token, PagedCache::Place place, std::byte* staging) const {
+  // Of `count` tokens from `first`. Those with no slot have a negative block.
+  HWY_INLINE void Write(int64_t first, const PagedCache::Place* places, int64_t count,
+                        std::byte* staging) const {
     if (pieces_ * piece_bytes_ == 0) return;
-    const Matrix from = {side_.source + token * side_.token_stride * SizeOf(params_.dtype),
-                         params_.dtype, side_.source_head_stride, side_.source_stride};
-    const Matrix to = {side_.cache + side_.Offset(place) * SizeOf(cache_type_), cache_type_,
-                       side_.cache_head_stride, side_.cache_stride};
-    if (params_.quantize) return Quantize(from, to, staging);
-    if (!copies_bytes_) return cpu::CopyMatrix(from, to, side_.heads, side_.dim);
-    for (int64_t piece = 0; piece < pieces_; ++piece) {
-      if (streams_) {
-        StreamBytes(from.At(piece, 0).data, to.At(piece, 0).data, piece_bytes_);
-      } else {
-        CopyBytes(from.At(piece, 0).data, to.At(piece, 0).data, piece_bytes_);
+    const auto for_each = [&](const auto& write) FERRULE_INLINE {
+      const Side side = side_;  // A copy, which the stores cannot be thought to change.
+      const DType source_type = params_.dtype;
+      const DType cache_type = cache_type_;
+      for (int64_t i = 0; i < count; ++i) {
+        if (places[i].block < 0) continue;
+        write(Matrix{side.source + (first + i) * side.token_stride * SizeOf(source_type),
+                     source_type, side.source_head_stride, side.source_stride},
+              Matrix{side.cache + side.Offset(places[i]) * SizeOf(cache_type), cache_type,
+                     side.cache_head_stride, side.cache_stride});
       }
-    }
+    };
+    const auto in_pieces = [&](const auto& copy) FERRULE_INLINE {
+      for_each([&, pieces = pieces_, bytes = piece_bytes_](const Matrix& from, const Matrix& to)
+                   FERRULE_INLINE {
+                     for (int64_t piece = 0; piece < pieces; ++piece)
+                       copy(from.At(piece, 0).data, to.At(piece, 0).data, bytes);
+                   });
+    };
+    if (copies_bytes_) return streams_ ? in_pieces(StreamBytes) : in_pieces(CopyBytes);
+    for_each([&](const Matrix& from, const Matrix& to) FERRULE_INLINE {
+      params_.quantize ? Quantize(from, to, staging)
+                       : cpu::CopyMatrix(from, to, side_.heads, side_.dim);
+    });
   }
 
  private:
@@ -123,12 +136,17 @@ class CacheWriter {
             .worker_bytes = std::max(keys_.StagingBytes(), values_.StagingBytes())};
   }
 
-  HWY_INLINE void Write(int64_t token, std::byte* scratch) const {
-    const int64_t slot = params_.Slot(token);
-    if (slot < 0) return;
-    const PagedCache::Place place = params_.PlaceOf(slot);
-    keys_.Write(token, place, scratch);
-    values_.Write(token, place, scratch);
+  HWY_INLINE void Write(int64_t begin, int64_t end, std::byte* scratch) const {
+    constexpr int64_t kAtOnce = 16;
+    for (int64_t first = begin; first < end; first += kAtOnce) {
+      const int64_t count = std::min(kAtOnce, end - first);
+      PagedCache::Place places[kAtOnce];
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t slot = params_.Slot(first + i);
+        places[i] = slot < 0 ? PagedCache::Place{-1, 0} : params_.PlaceOf(slot);
+      }
+      for (const SideWriter* side : {&keys_, &values_}) side->Write(first, places, count, scratch);
+    }
   }
 
   // Once for each worker.

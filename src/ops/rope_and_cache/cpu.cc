@@ -28,8 +28,7 @@ void RopeAndCache(const Context& context, const RopeAndCacheParams& params) {
       const Rotator::Group group = rotator.group(item);
       rotator.RotateGroup(group, worker.scratch());
       const int64_t end = std::min(group.first_row + group.rows, params.write.tokens);
-      for (int64_t token = group.first_row; token < end; ++token)
-        writer.Write(token, worker.scratch());
+      writer.Write(group.first_row, end, worker.scratch());
     });
     writer.Finish();
   });
