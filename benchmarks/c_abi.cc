@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <cstdio>
 #include <functional>
 #include <numeric>
+#include <print>
 #include <random>
 #include <string>
 #include <thread>
@@ -30,7 +30,7 @@ struct Memory {
   explicit Memory(std::mt19937& random) {
     std::ranges::generate(inputs, [&] { return (random() & 0x83FF83FF) | 0x38003800; });
     outputs = inputs;
-    std::iota(counting.begin(), counting.end(), 0);
+    std::ranges::iota(counting, 0);
   }
 
   std::vector<uint32_t> inputs = std::vector<uint32_t>(3 * kMostElements);
@@ -178,11 +178,11 @@ int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): it en
       count > 1 ? static_cast<uint32_t>(std::stoul(words[1])) : std::random_device()() % 1'000'000;
   std::mt19937 random(seed);
   Memory memory(random);
-  std::printf(
-      "Seed %u, %s, %d threads. Times are in µs, beside their share of a copy's speed.\n\n"
+  std::println(
+      "Seed {}, {}, {} threads. Times are in µs, beside their share of a copy's speed.\n\n"
       "| Operator | Row | Least | 3,000 elements | 300,000 | 3 million | 30 million | Scratch, "
       "MiB: 3 and 30 million |\n"
-      "| --- | --- | --: | --: | --: | --: | --: | --: |\n",
+      "| --- | --- | --: | --: | --: | --: | --: | --: |",
       seed, ferrule_cpu_target(), ferrule_num_threads());
   for (const Operator& op : Operators()) {
     const auto dtype = static_cast<ferrule_dtype>(FERRULE_F32 + random() % 3);
@@ -190,8 +190,8 @@ int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): it en
         std::exp(std::uniform_real_distribution(std::log(16.0), std::log(3000.0))(random)));
     const char* const types[] = {"f32", "f16", "bf16"};
     const Problem least(memory, dtype, 1, 1);
-    std::printf("| `%s` | %ld %s | %.2f |", op.name, width, types[dtype - FERRULE_F32],
-                1e6 * SecondsOf([&] { op.call(least); }));
+    std::print("| `{}` | {} {} | {:.2f} |", op.name, width, types[dtype - FERRULE_F32],
+               1e6 * SecondsOf([&] { op.call(least); }));
     double scratch[2] = {};
     for (const int64_t size : kSizes) {
       const Problem problem(memory, dtype, size / width, width);
@@ -205,9 +205,9 @@ int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): it en
       };
       const double limit = std::min(copy(false), copy(true));
       const double seconds = SecondsOf([&] { op.call(problem); });
-      std::printf(" %.1f (%.0f%%) |", 1e6 * seconds, 100 * limit / seconds);
+      std::print(" {:.1f} ({:.0f}%) |", 1e6 * seconds, 100 * limit / seconds);
       scratch[size == kMostElements] = ScratchMebibytes([&] { op.call(problem); });
     }
-    std::printf(" %.2f, %.2f |\n", scratch[0], scratch[1]);
+    std::println(" {:.2f}, {:.2f} |", scratch[0], scratch[1]);
   }
 }

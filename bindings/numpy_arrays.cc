@@ -3,6 +3,7 @@
 #define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
 #include <numpy/arrayobject.h>
 
+#include <bit>
 #include <string_view>
 
 #include "element_types.h"
@@ -80,7 +81,7 @@ bool Read(nb::handle object, Tensor& tensor) {
   tensor.view.data = PyArray_DATA(array);
   tensor.view.dtype = TypeOf(name, PyArray_DESCR(array));
   const int64_t size = PyArray_ITEMSIZE(array);
-  const int shift = __builtin_ctzll(size);
+  const int shift = std::countr_zero(static_cast<uint64_t>(size));
   for (int axis = 0; axis < tensor.view.rank; ++axis) {
     const int64_t bytes = PyArray_STRIDE(array, axis);
     tensor.shape[axis] = PyArray_DIM(array, axis);

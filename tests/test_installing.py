@@ -44,9 +44,17 @@ def test_find_package(prefix, tmp_path):
 def test_pkg_config(prefix, tmp_path):
     query = (pkgconf.get_executable(), "--cflags", "--libs", "ferrule")
     flags = shlex.split(run(*query, PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig")))
-    strict = ["-std=c99", "-pedantic", "-Wall", "-Werror"]
+    strict = ["-std=c23", "-pedantic", "-Wall", "-Werror"]
     run("cc", *strict, ROOT / "examples/softmax.c", *flags, "-o", tmp_path / "softmax")
     assert run(tmp_path / "softmax", LD_LIBRARY_PATH=str(prefix / "lib")) == SOFTMAX_OUTPUT
+
+
+@pytest.mark.parametrize(
+    ("header", "language", "standard"), [("ferrule.h", "c", "c99"), ("ferrule.hpp", "c++", "c++20")]
+)
+def test_a_header_serves_older_callers(prefix, header, language, standard):
+    options = [f"-std={standard}", "-pedantic-errors", "-fsyntax-only", f"-I{prefix}/include"]
+    run("cc", *options, f"-x{language}", "-include", f"ferrule/{header}", os.devnull)
 
 
 def test_the_library_exports_its_header_and_links_no_openmp(prefix):

@@ -135,7 +135,7 @@ def build_step(wheel: Path | None) -> Step:
     SITE.mkdir(parents=True)
     (SITE / "sitecustomize.py").write_text(HIDE_EDITABLE)
     options = ["--no-index", "--no-deps", "--no-build-isolation", f"-Cbuild-dir={WORK / 'build'}"]
-    install = [sys.executable, "-m", "pip", "install", *options, "--target", SITE]
+    install = [sys.executable, "-m", "pip", "install", *options, "--target", str(SITE)]
     return Step("build", [*install, wheel.absolute() if wheel else "."])
 
 

@@ -25,9 +25,7 @@ Handle View(void* data, aclDataType dtype, const Shape& shape, int64_t step = 1)
 
 void ExpectCaught(bool failed_as_wanted, std::string_view rule, Here here = Here::current()) {
   const char* message = aclGetRecentErrMsg();
-  Expect(
-      failed_as_wanted && message && std::string_view(message).find(rule) != std::string_view::npos,
-      here);
+  Expect(failed_as_wanted && message && std::string_view(message).contains(rule), here);
 }
 
 struct Bench {

@@ -126,7 +126,7 @@ bool Judge(const Draft& draft, Trial& trial) {
     const std::string message = ferrule_last_error();
     Require(trial.is_spoiled, "a valid call was refused:", message);
     Require(status <= FERRULE_UNSUPPORTED, "a refusal has the wrong status:", message);
-    if (message.find("an earlier") != std::string::npos) {  // A GPU reports a bad index late.
+    if (message.contains("an earlier")) {  // A GPU reports a bad index late.
       RequireOnlyOutputsWritten(draft, call, before);
     } else {
       Require(message.starts_with(draft.op + ": "), "a refusal names no operator:", message);

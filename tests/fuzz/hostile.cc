@@ -2,6 +2,7 @@
 
 #include <numeric>
 #include <random>
+#include <ranges>
 
 #include "elements.h"
 
@@ -40,8 +41,7 @@ void SpoilScalar(Draft& draft, Choices& choose) {
   if (draft.scalars.empty()) return;
   auto& [name, value] = *std::next(draft.scalars.begin(), choose.Below(std::ssize(draft.scalars)));
   const bool is_real =
-      std::string_view("eps dropout_prob scale softcap temperature top_p").find(name) !=
-      std::string_view::npos;
+      std::string_view("eps dropout_prob scale softcap temperature top_p").contains(name);
   if (name == "approximate" || name == "kv_cache_dtype") {
     value = choose.Among({"auto", "fp8", "fp8_e5m2", "", "%s%n"});
   } else if (is_real) {
@@ -55,7 +55,7 @@ void SpoilScalar(Draft& draft, Choices& choose) {
 // Axes in any order, with gaps and steps of either sign. Empty tensors and axes of 1 take anything.
 Shape DrawStrides(const Shape& shape, Choices& choose) {
   Shape order(shape.size());
-  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::iota(order | std::views::reverse, 0);
   const bool dense = !choose.OneIn(2);
   if (!dense) std::shuffle(order.begin(), order.end(), std::minstd_rand(choose.Below(4) + 1));
   if (!dense && choose.OneIn(2)) std::ranges::sort(order, std::greater());
@@ -173,7 +173,7 @@ Trial MakeTrial(Draft& draft, Choices& choose) {
     Fill(drawn, tensor, times(kValue) > 0 && choose.OneIn(2), choose);
   }
   if (call.tensors.empty()) return trial;
-  const auto any = [&]() -> Call::Tensor& {
+  const auto any = [&] -> Call::Tensor& {
     return std::next(call.tensors.begin(), choose.Below(std::ssize(call.tensors)))->second;
   };
   for (auto i = times(kAlias); i > 0; --i) {

@@ -52,7 +52,7 @@ int main() {  // NOLINT(bugprone-exception-escape): the test fails either way.
       std::string target;
       std::cin >> name >> target;
       ferrule_status status = FERRULE_OK;
-      if (target.find(':') != std::string::npos) {
+      if (target.contains(':')) {
         if (target != "stress:0") call.context = devices.at(target);
         status = RunOnDevice(FindOperator(name), call, std::cout);
       } else {

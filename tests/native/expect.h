@@ -20,9 +20,7 @@ inline void Expect(bool condition, Here here = Here::current()) {
 
 inline void ExpectRefusal(ferrule_status actual, ferrule_status wanted, std::string_view words,
                           Here here = Here::current()) {
-  Expect(actual == wanted &&
-             std::string_view(ferrule_last_error()).find(words) != std::string_view::npos,
-         here);
+  Expect(actual == wanted && std::string_view(ferrule_last_error()).contains(words), here);
 }
 
 template <class Body>

@@ -88,7 +88,7 @@ HWY_NOINLINE void MultiplyTile(const Product& product, int64_t first_row, Upcomi
   const float* panel = product.panel;
   const int64_t row_stride = product.row_stride;
   const int64_t depth_stride = product.depth_stride;
-  const auto step = [&]() FERRULE_INLINE {
+  const auto step = [&] FERRULE_INLINE {
     FloatVector columns[kVectors];
     for (int v = 0; v < kVectors; ++v) columns[v] = hn::Load(d, panel + v * kFloats);
     tile.Add(words, row_stride, columns);

@@ -232,7 +232,7 @@ class TileWorker {
     pass_.written.width = written_width;
     pass_.read.width = read_width;
     WithTypes([&]<class In, class Out>(In, Out) FERRULE_INLINE {
-      const auto run = [&]<Variant kVariant>() FERRULE_INLINE {
+      const auto run = [&]<Variant kVariant> FERRULE_INLINE {
         (plan_.across ? RunTilePass<Precision, true, kVariant, In, Out>
                       : RunTilePass<Precision, false, kVariant, In, Out>)(pass_, first, end);
       };

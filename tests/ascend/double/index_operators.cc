@@ -72,7 +72,7 @@ ACL_DOUBLE_DEFINE(Sort, In x, bool stable, int64_t axis, bool descending, Out va
       const std::vector<int64_t> bits = all.Bits().Read<int64_t>();
       const int64_t length = all.shape.back();
       std::vector<int64_t> order(bits.size());
-      std::iota(order.begin(), order.end(), 0);
+      std::ranges::iota(order, 0);
       for (auto row = order.begin(); row != order.end(); row += length) {
         std::ranges::sort(row, row + length, std::greater(), [&](int64_t i) {
           return std::pair(bits[i] < 0 ? bits[i] ^ INT32_MAX : bits[i], -i);
