@@ -13,6 +13,7 @@ CXX_FILES := $(shell find include src bindings tests examples benchmarks \
                -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cc' -o -name '*.cu')
 BUILD_INPUTS := $(filter-out tests/% examples/% benchmarks/%,$(CXX_FILES)) \
                 CMakeLists.txt bindings/CMakeLists.txt $(shell find cmake -type f) pyproject.toml
+GCC_FOLDER = $(dir $(shell $(CXX) -print-libgcc-file-name))
 ONEDNN := .deps/onednn
 AARCH64 := .deps/aarch64-runtime
 SYSROOT := $(AARCH64)/aarch64-conda-linux-gnu/sysroot
@@ -83,7 +84,7 @@ lint: build .venv/group-lint build/lint
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	@printf '%s\n' $(filter %.c %.cc %.cu,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(BIN)/clang-tidy --quiet -p build/lint \
-	  --extra-arg=-idirafter$$($(CXX) -print-file-name=include)
+	  --extra-arg=--gcc-install-dir=$(GCC_FOLDER) --extra-arg=-idirafter$(GCC_FOLDER)include
 
 format: .venv/group-lint
 	@$(BIN)/clang-format -i $(CXX_FILES)

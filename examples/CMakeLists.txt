@@ -8,7 +8,7 @@ endif()
 
 add_executable(softmax_c softmax.c)
 target_link_libraries(softmax_c PRIVATE Ferrule::ferrule)
-target_compile_features(softmax_c PRIVATE c_std_23)
+set_target_properties(softmax_c PROPERTIES C_STANDARD 23 C_EXTENSIONS OFF)
 
 add_executable(decode_step decode_step.cc)
 target_link_libraries(decode_step PRIVATE Ferrule::ferrule)
