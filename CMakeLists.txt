@@ -36,6 +36,7 @@ if(FERRULE_SANITIZE)
   add_link_options(-fsanitize=${FERRULE_SANITIZE})
 endif()
 
+add_link_options(LINKER:--enable-new-dtags)  # So that LD_LIBRARY_PATH comes first.
 if(FERRULE_PYTHON)
   # A wheel meets whichever C++ runtime its Python has loaded, which is often older than GCC's.
   add_link_options(-static-libstdc++ LINKER:--exclude-libs,libstdc++.a)
