@@ -15,10 +15,11 @@ pytestmark = pytest.mark.compiled
 ROOT = Path(__file__).parents[2]
 PACKAGES = Path(sysconfig.get_path("platlib"))
 # For each data type: softmax's rows in two sizes, with and without dropout, and its columns; its
-# gradient's rows and columns; narrow and wide norms, both ways; two sums over rows; two rotary
-# styles, alone and with each of two caches; an fp8 cache; three activations; attention's few and
-# many rows at three head sizes, and its merge; sample. And a plain cache write for two sizes.
-MAIN_KERNELS = 3 * (5 + 3 + 4 + 2 + 6 + 1 + 3 + 7 + 1) + 2
+# logarithm's and its gradient's rows and columns; narrow and wide norms, both ways; two sums over
+# rows; two rotary styles, alone and with each of two caches; an fp8 cache; three activations;
+# attention's few and many rows at three head sizes, and its merge; sample. And a plain cache write
+# for two sizes.
+MAIN_KERNELS = 3 * (5 + 3 + 3 + 4 + 2 + 6 + 1 + 3 + 7 + 1) + 2
 
 
 def run(*command, **environment):

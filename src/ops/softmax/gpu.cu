@@ -8,10 +8,14 @@
 namespace ferrule::gpu {
 namespace {
 
-// kFused adds the mask, bias and dropout. Without it the input and output may differ in type, and
-// the tile's is then the input's, or double if either is.
-template <class Tile, bool kFused>
+// kFused adds the mask, bias and dropout. In the others the input and output may differ in type,
+// and the tile's is then the input's, or double if either is. One kernel for both would spill.
+enum class Form : uint8_t { kPlain, kLogarithm, kFused };
+
+template <class Tile, Form kForm>
 struct SoftmaxKernel : LinesKernel<Tile> {
+  static constexpr bool kFused = kForm == Form::kFused;
+  static constexpr bool kLogarithm = kForm == Form::kLogarithm;
   using Base = LinesKernel<Tile>;
   using Base::params;
   using Base::stage;
@@ -38,14 +42,9 @@ struct SoftmaxKernel : LinesKernel<Tile> {
     }
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) values[i] -= Reference(maximum[i % kLines]);
-    const bool logarithm = !kFused && params.logarithm;
-    Lines sum;
-    if (logarithm) {
-      sum = Fold<Sum, kLines>(Exponentials(values));
-    } else {
-      values = Exponentials(values);
-      sum = Fold<Sum, kLines>(values);
-    }
+    const Values weights = Exponentials(values);
+    Lines sum = Fold<Sum, kLines>(weights);
+    if constexpr (!kLogarithm) values = weights;
 
     if (stage == Stage::kFinish) {
       sum = this->Merged(seat).sum;
@@ -55,7 +54,7 @@ struct SoftmaxKernel : LinesKernel<Tile> {
     }
     if (stage == Stage::kMeasure) return this->EndMeasuring(block, shared);
 
-    Lines factor = Lines::Filled(logarithm ? 0 : 1);
+    Lines factor = Lines::Filled(kLogarithm ? 0 : 1);
     if constexpr (Vendor::kHasClusters) {
       if (stage == Stage::kCluster) {
         const auto total = this->MergeCluster(shared);
@@ -63,10 +62,10 @@ struct SoftmaxKernel : LinesKernel<Tile> {
         sum = total.sum;
 #pragma unroll
         for (int i = 0; i < kLines; ++i) factor[i] = own[i] - Reference(total.maximum[i]);
-        if (!logarithm) factor = Exponentials(factor);
+        if constexpr (!kLogarithm) factor = Exponentials(factor);
       }
     }
-    if (logarithm) {
+    if constexpr (kLogarithm) {
 #pragma unroll
       for (int i = 0; i < kLines; ++i) factor[i] -= Log(sum[i]);
 #pragma unroll
@@ -91,7 +90,7 @@ struct SoftmaxKernel : LinesKernel<Tile> {
 
   FERRULE_DEVICE Values Load(const Tile& tile) const {
     const auto load = [&](auto type) {
-      const Mask wanted = kFused ? tile.exists() : tile.visible();
+      const Mask wanted = kForm == Form::kPlain ? tile.visible() : tile.exists();
       using Stored = decltype(type);
       return Packs<Stored>::Load(tile.Place(SoftmaxParams::kInput), wanted, MinusInfinity<Stored>())
           .template As<Number>();
@@ -128,7 +127,7 @@ struct SoftmaxKernel : LinesKernel<Tile> {
       store(T{}, SoftmaxParams::kOut);
     } else {
       // Hidden columns are 0 even in a row of NaN.
-      if (tile.visible() != tile.exists()) ZeroAllBut(tile.visible(), probabilities);
+      if (!kLogarithm && tile.visible() != tile.exists()) ZeroAllBut(tile.visible(), probabilities);
       WithFloatingType(params.operands[SoftmaxParams::kOut].dtype,
                        [&](auto type) { store(type, SoftmaxParams::kOut); });
     }
@@ -144,9 +143,9 @@ struct SoftmaxKernel : LinesKernel<Tile> {
   }
 };
 
-template <class Tile, bool kFused>
+template <class Tile, Form kForm>
 void Run(const Context& context, const SoftmaxParams& params) {
-  using Kernel = SoftmaxKernel<Tile, kFused>;
+  using Kernel = SoftmaxKernel<Tile, kForm>;
   Kernel kernel = {ShareLines<Kernel>(params)};
   Dropout& dropout = kernel.params.dropout;
   const ReplaySafeSeed seed(context, dropout.fresh, dropout.seed.value);
@@ -154,13 +153,13 @@ void Run(const Context& context, const SoftmaxParams& params) {
   LaunchLines(context, kernel);
 }
 
-template <class T, int kPacks, bool kFused>
+template <class T, int kPacks, Form kForm>
 void RunRows(const Context& context, const SoftmaxParams& params) {
   // 1024 threads have 64 registers each, which is all that the plain f32 arithmetic needs.
-  constexpr int kThreads = kFused || std::is_same_v<T, double> ? 512 : 1024;
+  constexpr int kThreads = kForm == Form::kFused || std::is_same_v<T, double> ? 512 : 1024;
   if (IsNarrow<T>(params, kPacks))
-    return Run<RowTile<T, kPacksInNarrowRows, kThreads>, kFused>(context, params);
-  Run<RowTile<T, kPacks, kThreads>, kFused>(context, params);
+    return Run<RowTile<T, kPacksInNarrowRows, kThreads>, kForm>(context, params);
+  Run<RowTile<T, kPacks, kThreads>, kForm>(context, params);
 }
 
 bool IsFused(const SoftmaxParams& params) {
@@ -169,12 +168,18 @@ bool IsFused(const SoftmaxParams& params) {
          params.operands[SoftmaxParams::kProbabilities].data != nullptr;
 }
 
+template <class T, Form kForm>
+void RunOnAnyAxis(const Context& context, const SoftmaxParams& params) {
+  if (LinesAreColumns(params, SoftmaxParams::kOut))
+    return Run<ColumnTile<T, kPacksIn32Registers<T>>, kForm>(context, params);
+  RunRows<T, kPacksIn32Registers<T>, kForm>(context, params);
+}
+
 template <class T>
 void RunWithType(const Context& context, const SoftmaxParams& params) {
-  if (IsFused(params)) return RunRows<T, 4, true>(context, params);
-  if (LinesAreColumns(params, SoftmaxParams::kOut))
-    return Run<ColumnTile<T, kPacksIn32Registers<T>>, false>(context, params);
-  RunRows<T, kPacksIn32Registers<T>, false>(context, params);
+  if (IsFused(params)) return RunRows<T, 4, Form::kFused>(context, params);
+  if (params.logarithm) return RunOnAnyAxis<T, Form::kLogarithm>(context, params);
+  RunOnAnyAxis<T, Form::kPlain>(context, params);
 }
 
 void Softmax(const Context& context, const SoftmaxParams& params) {
