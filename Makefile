@@ -49,7 +49,7 @@ test-ascend-mock: build .venv/group-test build/sanitize build/emulator
 
 # Needs nvcc, and Debian's packages for HIP: see .ci/run.
 test-gpu-compiled: build .venv/group-compiled build/hip
-	$(BIN)/pytest -m compiled tests/gpu
+	$(BIN)/pytest -m compiled -n 2 tests/gpu
 
 # Needs Debian's clang-22 and libclang-rt-22-dev. The corpus is kept, so a later run goes further.
 fuzz: build/fuzz

@@ -2,7 +2,7 @@
 
 import pytest
 
-STEP = 5  # It divides no loop over types or layouts.
+STEP = 11  # It divides no loop over types or layouts.
 
 quick_or_rest = pytest.mark.parametrize(
     "quick", [True, pytest.param(False, marks=pytest.mark.full)]
