@@ -136,5 +136,5 @@ $(ONEDNN): | .venv/group-build
 	$(BIN)/python tools/fetch.py linux-64 $@ 'onednn 3.13.* omp*'
 
 $(AARCH64): | .venv/group-build
-	$(BIN)/python tools/fetch.py noarch $@ sysroot_linux-aarch64==2.34 \
+	$(BIN)/python tools/fetch.py noarch $@ sysroot_linux-aarch64==2.34 kernel-headers_linux-aarch64 \
 	  libgcc-devel_linux-aarch64==16.2.0 libstdcxx-devel_linux-aarch64==16.2.0
