@@ -98,7 +98,7 @@ def _special(arena: Arena, name: str, length: int, dtype: str) -> Arguments:
     arguments = _arguments(arena, name, (9, length), dtype, affine=False)
     x = arguments["x"]
     x[1], x[3], x[5, -1], x[7, 0] = 0, 1234.5, np.nan, np.inf
-    if dtype != "f16" and not name.endswith("backward"):
+    if dtype != "f16":
         x[8] = 2.0**100  # Once it is scaled, eps must not vanish.
     return arguments
 

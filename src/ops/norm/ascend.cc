@@ -106,9 +106,15 @@ void NormBackward(Plan& plan, const NormBackwardParams& params) {
     return;
   }
 
-  const auto [x, divisors] = Condition(plan, norm);
+  auto [x, divisors] = Condition(plan, norm);
   const Tensor n = plan.Empty(x.shape, ACL_FLOAT);
   Tensor gains = Normalise(plan, norm, Dense(plan, x, ACL_FLOAT), {}, {}, n);
+  if (divisors && norm.centres && norm.eps != 0) {
+    // In a constant row only eps counts, and that was not divided.
+    const Tensor varies =
+        Clamp(plan, Scale(plan, Largest(plan, n, n.rank() - 1), 0x1p40F), 0.0F, 1.0F);
+    divisors = Clamp(plan, Multiply(plan, *divisors, varies), 1.0F, 0x1p87F);
+  }
   if (divisors) gains = Divide(plan, gains, *divisors);
 
   const Tensor g = Dense(plan, RowsOf(norm, kGradOut, "grad_out"), ACL_FLOAT);
